@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from gemm_router.errors import InvalidRequest
-from gemm_router.ops import gradients
 from gemm_router.quant import saving
 from gemm_router.quant.layouts import known_layouts
 from gemm_router.quant.qtensor import QTensor
@@ -18,7 +17,7 @@ from gemm_router.routing.key import Call, Options, describe_abstract, make_key
 from gemm_router.spec.activations import from_text, to_text
 from gemm_router.spec.epilogue import Extras
 from gemm_router.spec.formats import DENSE, DENSE_NAMES
-from gemm_router.torch_internals import as_no_view, autocast_off, below_autograd, is_transformed
+from gemm_router.torch_internals import as_no_view, autocast_off
 
 RECORD_VERSION = "1"
 _OPERANDS = (
@@ -84,23 +83,25 @@ def _rebuild(tensors: Sequence[torch.Tensor], record: str) -> torch.Tensor | QTe
     return QTensor(operand, parts, known_layouts[operand.layout])
 
 
-def _unflatten(
+def unflatten(
     xs: Any, ws: Any, bias: Any, tensor: Any, *rest: Any
 ) -> tuple[Any, Any, Extras, Options]:
+    """The call that the op's arguments stand for."""
     *others, number, record = rest
     options, x, weight = _read_record(record)
     extras = Extras(bias, float(number) if tensor is None else tensor, *others)
     return _rebuild(xs, x), _rebuild(ws, weight), extras, options
 
 
-def _meaning(arguments: Sequence[Any], out: torch.Tensor | None = None) -> Meaning:
-    return validate(Call.of(make_key(*_unflatten(*arguments), out, describe_abstract)))
+def meaning_of(arguments: Sequence[Any], out: torch.Tensor | None = None) -> Meaning:
+    """What the op's arguments ask for, once they are validated."""
+    return validate(Call.of(make_key(*unflatten(*arguments), out, describe_abstract)))
 
 
 def _run(out: torch.Tensor | None, *arguments: Any) -> torch.Tensor:
     check_alpha(arguments[-2])
     with autocast_off(), torch.no_grad():
-        result = dispatch(*_unflatten(*arguments), out, below_op=True)
+        result = dispatch(*unflatten(*arguments), out, below_op=True)
     assert result is not None
     return as_no_view(result) if out is None else result
 
@@ -110,80 +111,19 @@ def _run_out(out: torch.Tensor, *arguments: Any) -> None:
 
 
 def _fake(*arguments: Any) -> torch.Tensor:
-    meaning = _meaning(arguments)
+    meaning = meaning_of(arguments)
     out: torch.Tensor = arguments[0][0].new_empty(meaning.out_shape, dtype=meaning.out_dtype)
     return out
 
 
 def _fake_out(out: torch.Tensor, *arguments: Any) -> None:
-    _meaning(arguments, out)
+    meaning_of(arguments, out)
 
 
-def _decomposed(*arguments: Any) -> torch.Tensor:
-    return gradients.composite(*_unflatten(*arguments), _meaning(arguments).out_dtype)
-
-
-def _tensors(arguments: Sequence[Any]) -> list[Any]:
-    xs, ws, *optional, _, _ = arguments
-    return [*xs, *ws, *optional]
-
-
-def _with_tensors(arguments: Sequence[Any], tensors: Sequence[Any]) -> tuple[Any, ...]:
-    xs, ws, *_, number, record = arguments
-    a, b = len(xs), len(xs) + len(ws)
-    return list(tensors[:a]), list(tensors[a:b]), *tensors[b:], number, record
-
-
-def _needs_grad(tensors: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def _needs_decomposing(tensors: Sequence[Any]) -> bool:
-    """Forward-mode tangents and `torch.func` need to see the arithmetic."""
-    return is_transformed([t for t in tensors if t is not None])
-
-
-def needs_arithmetic(tensors: Sequence[Any]) -> bool:
-    """Whether any kind of derivative is being taken through these."""
-    return _needs_grad(tensors) or _needs_decomposing(tensors)
-
-
-def _autograd(*arguments: Any) -> Any:
-    tensors = _tensors(arguments)
-    if _needs_decomposing(tensors):
-        return _decomposed(*arguments)
-    if not _needs_grad(tensors):
-        return below_autograd(_route, *arguments)
-    outline = _with_tensors(arguments, [None] * len(tensors))  # holds no tensor past the call
-    return gradients.Routed.apply(  # type: ignore[no-untyped-call]
-        lambda given: below_autograd(_route, *_with_tensors(outline, given)),
-        lambda given: _unflatten(*_with_tensors(outline, given)),
-        len(tensors) - 2,  # the residual's place
-        *tensors,
-    )
-
-
-def _autograd_out(out: torch.Tensor, *arguments: Any) -> None:
-    tensors = [out, *_tensors(arguments)]
-    if _needs_grad(tensors):
-        raise InvalidRequest("out= carries no gradient, and an operand requires one; use no_grad")
-    if _needs_decomposing(tensors):
-        _decomposed_out(out, *arguments)
-    else:
-        below_autograd(_route_out, out, *arguments)
-
-
-def _decomposed_out(out: torch.Tensor, *arguments: Any) -> None:
-    out.copy_(gradients.composite(*_unflatten(*arguments), _meaning(arguments, out).out_dtype))
-
-
-def _register(name: str, *kernels: Callable[..., Any]) -> None:
-    run, fake, autograd, batched = kernels
+def _register(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"gemm_router::{name}", fake, lib=_library)
-    _library.impl(name, autograd, "Autograd")
-    _library.impl(name, batched, "FuncTorchBatchedDecomposition")
 
 
-_register("route", functools.partial(_run, None), _fake, _autograd, _decomposed)
-_register("route_out", _run_out, _fake_out, _autograd_out, _decomposed_out)
+_register("route", functools.partial(_run, None), _fake)
+_register("route_out", _run_out, _fake_out)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gemm_router.errors import InvalidRequest
+from gemm_router.ops import autograd  # noqa: F401  (it gives the op its derivatives)
 from gemm_router.ops.library import call_op
 from gemm_router.quant.qtensor import QTensor
 from gemm_router.routing.call.validate import check_alpha, make_options
