@@ -93,9 +93,9 @@ def test_an_unlisted_type_fails_to_compile_wherever_types_differ(
 def test_a_tuning_record_must_be_complete(system_headers, tmp_path):
     source = shutil.copytree(SOURCE, tmp_path / "csrc")
     config = source / "isa/portable/config.h"
-    config.write_text(re.sub(r"\.k_block_words = \d+,", "", config.read_text()))
+    config.write_text(re.sub(r"\.register_total_rows = \d+,", "", config.read_text()))
     result = check_syntax(source, "-include", system_headers, "-xc++", "isa/config.h")
-    assert result.returncode != 0 and "k_block_words" in result.stderr, result.stderr
+    assert result.returncode != 0 and "register_total_rows" in result.stderr, result.stderr
 
 
 def test_an_activation_with_no_formula_fails_to_compile(system_headers, tmp_path):

@@ -16,7 +16,7 @@
 
 #include "isa/compiler.h"
 
-// A field that the Tuning leaves out would silently be zero.
+// A field with no default that the Tuning leaves out would silently be zero.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic error "-Wmissing-field-initializers"
 #include GEMM_ISA_HEADER(config.h)

@@ -1,5 +1,5 @@
 // The choices that depend on the CPU. Each instruction set's config.h fills in one Tuning.
-// "Rows" are rows of x.
+// It may leave out the fields that have defaults. "Rows" are rows of x.
 #pragma once
 
 namespace gemm {
@@ -28,25 +28,28 @@ struct Tuning {
 
     // Up to this many vectors of sums, each output has two accumulators, to hide the latency of a
     // multiply-add.
-    int two_accumulators_up_to;
+    int two_accumulators_up_to = 4;
 
     // From this many vectors of sums, the registers are full, and loading a word of the weight
     // again is cheaper than the spill that would keep it.
-    int reload_from;
+    int reload_from = kNoLimit;
   } tile;
 
   // Cache blocking.
   struct Blocks {
-    int max_m_block;    // BLIS's MC, so that a k-block of x and the sums stay in L2
-    int k_block_words;  // BLIS's KC in words of each column, so that a tile's weights stay in L1
-    int k_outer_above_rows;  // above this, the loop over k-blocks is outside the one over tiles
-    int bound_x_above_rows;  // above this, k_block_words also bounds the words in a row of x
+    int max_m_block;  // BLIS's MC, so that a k-block of x and the sums stay in L2
+
+    // BLIS's KC in words of each column, so that a tile's weights stay in L1.
+    int k_block_words = 256;
+
+    int k_outer_above_rows = 32;  // above this, the loop over k-blocks is outside that over tiles
+    int bound_x_above_rows = 64;  // above this, k_block_words also bounds the words in a row of x
   } blocks;
 
   struct Prefetch {
     int weight_bytes;  // how far ahead the two GEMV methods fetch
     int x_lines;       // how much of the next tile of x is fetched, until the hardware takes over
-  } prefetch;
+  } prefetch = {1024, 4};
 
   struct DotGemv {
     int max_rows;
@@ -57,23 +60,23 @@ struct Tuning {
     bool enabled;
     int vectors[2];  // its width, for one row and for two
     bool prefetch;   // whether it prefetches in software
-  } multi_panel_gemv;
+  } multi_panel_gemv = {};
 
   // The rest has one part for each arithmetic. A field named for a weight's type is the most rows
   // for which the microkernel decodes that type in registers. With more rows it is faster to
   // predecode each k-block into a buffer, and the dearer the decoding, the sooner that wins.
   struct F32 {
-    int f16, bf16, int4, signed_int4, int8, e4m3, e2m1;
+    int f16 = 4, bf16 = 48, int4 = 24, signed_int4 = 8, int8 = 24, e4m3 = 12, e2m1;
   } f32;
 
   struct Int8 {
     RowLimit int4;
-  } int8;
+  } int8 = {{16, 16}};
 
   // This part is empty without GEMM_HAS_BF16_DOT.
   struct Bf16 {
     RowLimit int4, int8, e4m3, nvfp4, mxfp4;
-  } bf16;
+  } bf16 = {};
 
   // This part is empty without GEMM_HAS_INT16_DOT.
   struct Int16 {
@@ -87,7 +90,7 @@ struct Tuning {
     struct {
       int up_to_2_rows, up_to_16_rows, more_rows;
     } max_outliers;
-  } int16;
+  } int16 = {};
 };
 
 }  // namespace gemm

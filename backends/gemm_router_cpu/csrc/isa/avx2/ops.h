@@ -1,8 +1,7 @@
 // The operations of isa/ops.h, for AVX2.
 #pragma once
 
-#include "isa/vector.h"
-#include "isa/x86.h"
+#include "isa/avx2/integer_dots.h"
 
 GEMM_ISA_BEGIN
 
@@ -46,35 +45,12 @@ GEMM_INLINE U lookup_u8(const std::int8_t (&table)[16], U index) {
   return (U)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)index);
 }
 
-constexpr bool kInt8DotHas16BitSums = true;
-GEMM_INLINE I dot_int8(U nibbles, U bytes) {
-  I products;
-  asm volatile("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(nibbles), "x"(bytes));
-  return products;
-}
-GEMM_INLINE I dot_int8(U nibbles, U bytes, I sum) {
-  asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(dot_int8(nibbles, bytes)));
-  return sum;
-}
 GEMM_INLINE I widen_sums(I sum) { return (I)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 
-GEMM_INLINE I dot_int16(U a, U b) {
-  I products;
-  asm volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(a), "x"(b));
-  return products;
-}
-GEMM_INLINE I dot_int16(U a, U b, I sum) {
-  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(dot_int16(a, b)));
-  return sum;
-}
-
 GEMM_INLINE void store_i16(void* to, I value, const int (&order)[kKStep]) {
-  auto lane = [&](int i)
-                  __attribute__((always_inline)) { return short(0x0100 + 0x0202 * order[i]); };
   const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value),
                                         _mm256_extracti128_si256((__m256i)value, 1));
-  store(to, _mm_shuffle_epi8(words, _mm_setr_epi16(lane(0), lane(1), lane(2), lane(3), lane(4),
-                                                   lane(5), lane(6), lane(7))));
+  store(to, _mm_shuffle_epi8(words, shuffle_of(order)));
 }
 
 GEMM_INLINE I truncate(F value) { return (I)_mm256_cvttps_epi32(value); }
