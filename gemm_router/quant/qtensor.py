@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from gemm_router.errors import InvalidRequest
-from gemm_router.quant import checkpoints, joining, saving
+from gemm_router.quant import checkpoints, gguf, joining, saving
 from gemm_router.quant.layouts import (
     KEPT_PARTS,
     PLAIN_LAYOUT,
@@ -92,6 +92,15 @@ class QTensor:
         make ambiguous.
         """
         return cls(*checkpoints.read(tensors, scheme, group_size))
+
+    @classmethod
+    def from_gguf(cls, data: torch.Tensor, type: str) -> Self:
+        """Copy a GGUF tensor's blocks, uint8 `[..., N, bytes]`. No value is rounded again.
+
+        `type` is `Q4_0`, `Q4_1`, `Q5_0`, `Q5_1`, `Q8_0`, `Q2_K` to `Q6_K`, `IQ4_NL`, `IQ4_XS` or
+        `MXFP4`.
+        """
+        return cls(*gguf.read(data, type))
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, torch.Tensor], prefix: str = "") -> Self:

@@ -47,7 +47,9 @@ def quantize(
     | `int8` | `group_size`: -1, 128, 64 or 32. |
     | `fp8` | `per`: `"row"` or `"tensor"`. |
     | `fp8_block` | `per`: `"block"` (128 by 128) or `"row"` (1 by 128). |
-    | `mxfp8`, `mxfp4`, `nvfp4` | None. |
+    | `nf4`, `fp4` | `group_size`: 64, 128 or 32. |
+    | `q4_k` | `group_size`: 32 or 16. |
+    | `mxfp8`, `mxfp4`, `nvfp4`, `q5_k`, `q6_k`, `q5_0`, `q5_1` | None. |
 
     The first value is the default. K need not be a multiple of the group. A scale for a whole
     tensor is taken for each matrix of a stack. `input_scale` is kept for `act_quant` to use.

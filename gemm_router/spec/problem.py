@@ -227,6 +227,8 @@ class Problem:
         columns = count_blocks(self.k, block[1])
         if weight.block and self.act_quant in FORMATS[weight.format].shares_groups:
             block, columns = weight.block, weight.scale_shape[-1]
+            if size := FORMATS[weight.format].x_group:
+                block, columns = (1, size), count_blocks(self.k, size)
             parts += ["g_idx"] * ("g_idx" in weight.parts)
         shared = self.static_input_scale and self.form == "plain"
         scale_shape, global_shape = (*shape[:-1], columns), rows[:0]

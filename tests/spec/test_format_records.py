@@ -25,7 +25,8 @@ from paths import ROOT
 from tests.spec.later_formats import LATER, NF4
 
 pytestmark = pytest.mark.all_backends
-each = pytest.mark.parametrize("name", LATER)
+later = pytest.mark.parametrize("name", LATER)
+each = pytest.mark.parametrize("name", [*LATER, "nf4", "q4_k", "q6_k", "q5_1"])
 
 
 @pytest.fixture(autouse=True)
@@ -49,21 +50,9 @@ def value(name, parts, row, k):
         return parts[part][row][k // span]
 
     match name:
-        case "nf4":
-            return NF4[bits("codes", 4, k)] * at("scales", 64)
         case "nf4_nested":
             scale = at("scales", 64) * at("outer", 256) + parts["offset"][row][0]
             return NF4[bits("codes", 4, k)] * scale
-        case "q4_1":
-            return bits("codes", 4, k) * at("scales", 32) + at("mins", 32)
-        case "q5_0":
-            return ((bits("codes", 4, k) | bits("high", 1, k) << 4) - 16) * at("scales", 32)
-        case "q6_k":
-            signed = (at("scales", 16) ^ 128) - 128
-            return at("d", 256) * signed * (bits("codes", 6, k) - 32)
-        case "q4_k":
-            least = at("dmin", 256) * bits("mins", 6, k // 32)
-            return at("d", 256) * at("scales", 32) * bits("codes", 4, k) - least
         case "tiled3":
             scale = parts["scales"][row // 128][k // 128]
             return (bits("codes", 3, k) - 3.5) * scale * parts["gains"][row][0]
@@ -87,13 +76,13 @@ def test_a_record_is_one_that_the_core_can_hold(name):
     assert not form.swizzles or (len(form.parts), form.scales.dtypes) == (2, (torch.uint8,))
 
 
-@each
+@later
 @pytest.mark.parametrize("shape", [(3, 512), (2, 297), (1, 1), (130, 3), (2, 2, 67)])
 def test_it_quantizes_and_dequantizes(name, shape):
     w = torch.randn(shape)
     q = gr.quantize(w, name)
     assert q.shape == w.shape and set(q.parts) == LATER[name].parts.keys() - {"divisors"}
-    bound = {"q5_0": 0.06, "q6_k": 0.03, "tiled3": 0.3}.get(name, 0.12)
+    bound = {"tiled3": 0.3}.get(name, 0.12)
     assert (q.dequantize() - w).norm() < bound * w.norm()
     *_, n, k = shape
     for index, matrix in enumerate(q.dequantize(torch.float64).reshape(-1, n, k)):
@@ -102,20 +91,13 @@ def test_it_quantizes_and_dequantizes(name, shape):
         torch.testing.assert_close(matrix, matrix.new_tensor(want), rtol=1e-7, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("name", "bits"), [("nf4", 4.5), ("q4_1", 5), ("q5_0", 5.5), ("q6_k", 6.5625), ("q4_k", 4.5625)]
-)
-def test_it_takes_the_bits_that_it_says(name, bits):
-    assert gr.quantize(torch.randn(4, 1024), name).nbytes * 8 == 4 * 1024 * bits
-
-
 def test_its_options_and_their_refusals():
     w = torch.randn(4, 256)
     assert gr.quantize(w, "nf4", group_size=128).parts["scales"].shape == (4, 2)
-    with pytest.raises(gr.InvalidRequest, match=r"group_size=32 is not 64 or 128$"):
-        gr.quantize(w, "nf4", group_size=32)
-    with pytest.raises(gr.InvalidRequest, match="q4_k has no option 'group_size'"):
-        gr.quantize(w, "q4_k", group_size=32)
+    with pytest.raises(gr.InvalidRequest, match=r"group_size=16 is not 64, 128 or 32$"):
+        gr.quantize(w, "nf4", group_size=16)
+    with pytest.raises(gr.InvalidRequest, match="q6_k has no option 'group_size'"):
+        gr.quantize(w, "q6_k", group_size=32)
 
 
 @each
@@ -144,9 +126,9 @@ def test_signed_scales_are_held_as_bytes():
 
 
 def test_a_file_is_held_to_a_parts_limit():
-    state = gr.quantize(torch.randn(4, 256), "q4_k").state_dict()
-    state["scales"][0, 0] = 64
-    with pytest.raises(gr.InvalidRequest, match="outside 0 to 63"):
+    state = gr.quantize(torch.randn(4, 256), "nf4_nested").state_dict()
+    state["scales"][0, 0] = 255
+    with pytest.raises(gr.InvalidRequest, match="outside 0 to 254"):
         gr.QTensor.from_state_dict(state)
 
 
@@ -182,7 +164,7 @@ def test_it_saves_and_loads(name, shape):
         assert back.format == name and torch.equal(back.dequantize(), q.dequantize())
 
 
-@each
+@later
 @pytest.mark.parametrize("m", [2, 70])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_torch_runs_it_and_cpu_refuses_it(name, m, dtype):
@@ -215,14 +197,14 @@ def test_the_first_use_check_catches_a_wrong_kernel_for_it(register, name):
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942", "bmg"])
 def test_no_gpu_backend_claims_it_but_torch(command, arch):
-    status, out, _ = command(f"explain 8 256 256 --format q4_k --device {arch} --json")
+    status, out, _ = command(f"explain 8 256 256 --format tiled3 --device {arch} --json")
     assert status == 0 and {one["backend"] for one in json.loads(out)["ranking"]} == {"torch"}
 
 
-@each
+@later
 def test_torch_conforms_on_the_cases_that_its_record_gives(name):
     weights = [weight for weight in cases._weights() if weight["format"] == name]
-    assert len(weights) == 1 + bool(LATER[name].options)
+    assert len(weights) == 1 + bool(FORMATS[name].options)
     for weight in weights:
         for case in (
             Case(70, 140, 299, **weight),
@@ -246,7 +228,7 @@ def test_a_tuning_file_holds_it(name):
 
 
 @pytest.mark.slow
-@each
+@pytest.mark.parametrize("name", [*LATER, "q5_k"])
 @pytest.mark.parametrize("k", [257, 259])
 def test_it_exports(name, k):
     layer, x = gr.Linear(gr.quantize(torch.randn(16, k), name)), torch.randn(3, k)

@@ -20,7 +20,10 @@ pytestmark = pytest.mark.all_backends
 OPERANDS = [
     *({"dtype": dtype} for dtype in ("bf16", "f16", "f32")),
     *({"format": name, "dtype": dtype} for name in FORMATS for dtype in ("bf16", "f16")),
-    *({"format": name, "act_quant": "int8" if name == "int4" else name} for name in FORMATS),
+    *(
+        {"format": name, "act_quant": name if f.act_quant else "int8"}
+        for name, f in FORMATS.items()
+    ),
 ]
 LAYERS = [
     Case(1, 512, 2048, form=form, groups=2, activation=activation, **operands)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gemm_router.spec.formats import codecs
+from gemm_router.spec.formats import codecs, ggml, tables
 from gemm_router.spec.formats.record import WHOLE, Block, Format, Option, Part
 
 _INT4 = Part("int4", span=1, bits=4)
@@ -35,6 +35,44 @@ def _scaled(
     )
 
 
+def _looked_up(name: str, table: tables.Table) -> Format:
+    """A format whose value is its code's entry in a table, times its block's scale."""
+    sizes = {size: (1, size) for size in (64, 128, 32)}
+    return Format(
+        parts={"codes": Part(name, span=1, bits=4), "scales": Part("float", (torch.float32,))},
+        blocks=tuple(sizes.values()),
+        options={"group_size": Option(sizes)},
+        largest=1,
+        encode=partial(tables.encode, table),
+        decode=partial(tables.decode, table),
+        table=table,
+    )
+
+
+def _ggml(bits: int, *sizes: int, mins: bool, super_blocks: bool) -> Format:
+    """A format that holds some of ggml's types. `ggml.py` explains the parts."""
+    half = Part("float", (torch.float16,))
+    inner = Part("int8", alias=torch.int8) if super_blocks else half
+    scaling = dict.fromkeys(("scales", "mins") if mins else ("scales",), inner)
+    parts = {"codes": Part(f"uint{bits}", span=1, bits=4), **scaling}
+    if super_blocks:
+        parts |= {f"super_{name}": half._replace(span=ggml.SUPER_BLOCK) for name in scaling}
+    if bits > 4:
+        parts["high"] = Part("bits", (torch.int32,))
+    blocks = {size: (1, size) for size in sizes}
+    return Format(
+        parts=parts,
+        blocks=tuple(blocks.values()),
+        options={"group_size": Option(blocks)} if len(sizes) > 1 else {},
+        largest=2**bits - 1 if mins else 2 ** (bits - 1),
+        encode=partial(ggml.encode, bits, tuple(parts)),
+        decode=partial(ggml.decode, bits),
+        step=ggml.steps,
+        shares_groups=("int8",),
+        x_group=128,
+    )
+
+
 FORMATS = {
     "int4": _scaled(
         _INT4, 7, _FLOAT, (1, 128), _ROW, (1, 64), (1, 32),
@@ -60,4 +98,11 @@ FORMATS = {
         _E2M1, 6, _E4M3._replace(span=None), (1, 16),
         global_range=6 * 448, act_quant=True, static_scale=True,
     ),
+    "nf4": _looked_up("nf4", tables.NF4),
+    "fp4": _looked_up("fp4", tables.FP4),
+    "q4_k": _ggml(4, 32, 16, mins=True, super_blocks=True),
+    "q5_k": _ggml(5, 32, mins=True, super_blocks=True),
+    "q6_k": _ggml(6, 16, mins=False, super_blocks=True),
+    "q5_0": _ggml(5, 32, mins=False, super_blocks=False),
+    "q5_1": _ggml(5, 32, mins=True, super_blocks=False),
 }  # fmt: skip

@@ -38,7 +38,7 @@ def spread(
     return per_block[..., None].expand(*per_block.shape, block[1]).flatten(-2)[..., : shape[-1]]
 
 
-def _divide(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+def divide(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     """A zero scale belongs to a block of zeros, which must not become NaN."""
     return values / scale.masked_fill(scale == 0, torch.inf)
 
@@ -76,20 +76,20 @@ def encode(code: Part, top: float, scale: Part, values: torch.Tensor, target: Ta
         depth = largest(-values)
         ideal = _over(largest(values), 15) + _over(depth, 15)
     if scale.type == "e4m3":
-        scales = numbers.to_minifloat(_divide(ideal, given["global_scale"]), "e4m3")
+        scales = numbers.to_minifloat(divide(ideal, given["global_scale"]), "e4m3")
     elif scale.type == "e8m0":
         scales = numbers.to_e8m0(ideal)
     else:
         scales = ideal.to(scale_dtype)
     step = _scale_values(scale, scales) * given.get("global_scale", 1.0)
-    units = _divide(values, spread(step, block, shape, g_idx))
+    units = divide(values, spread(step, block, shape, g_idx))
 
     if code.type == "int8":
         codes = units.round().nan_to_num(0.0).clamp(-127, 127).to(torch.int8)
     elif code.type == "int4":
         zero: torch.Tensor | int = 8
         if not symmetric:
-            parts["zeros"] = _divide(depth, step).round().clamp(0, 15).to(torch.uint8)
+            parts["zeros"] = divide(depth, step).round().clamp(0, 15).to(torch.uint8)
             zero = spread(parts["zeros"], block, shape, g_idx)
         codes = (units.round() + zero).clamp(0, 15).to(torch.uint8)
     else:

@@ -81,6 +81,8 @@ class Format:
     act_quant: bool = False  # `x` may have it too
     static_scale: bool = False  # as `act_quant`, it uses a weight's `input_scale`
     shares_groups: tuple[str, ...] = ()  # the `act_quant`s that round `x` in this weight's groups
+    x_group: int | None = None  # those round this many values together, in place of one group
+    table: tuple[float, ...] = ()  # the value of each code, where no rule gives it
 
     @property
     def codes(self) -> Part:
