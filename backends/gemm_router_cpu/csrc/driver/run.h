@@ -1,4 +1,4 @@
-// The outer loops of a call, on OpenMP threads. Which thread takes a task never changes the result.
+// The outer loops of a call, on every thread. Which thread takes a task never changes the result.
 #pragma once
 
 #include <cfenv>
@@ -7,7 +7,7 @@
 #include "epilogue/epilogue.h"
 #include "pack/act_quant.h"
 #include "pack/m_tiles.h"
-#include "threads/openmp.h"
+#include "threads/parallel.h"
 #include "threads/schedule.h"
 #include "threads/work_queue.h"
 
@@ -61,24 +61,17 @@ class Wave {
     const bool serial_pack = s_.threads == 1 || m_tiles_ == 1 || rows_ * p_.k < kParallelPackValues;
     const WorkQueue queue(queue_memory_, s_.threads, count_ * s_.n_blocks * s_.splits);
     if (serial_pack) pack_x(0, 1);
-    if (s_.threads == 1) {
-      multiply(queue, 0);
-      if (s_.splits > 1) reduce(0, 1);
-    } else {
-#pragma omp parallel num_threads(s_.threads)
-      {
-        const int thread = thread_index(), team = team_size();
-        if (!serial_pack) {
-          pack_x(thread, team);
-#pragma omp barrier
-        }
-        multiply(queue, thread);
-        if (s_.splits > 1) {
-#pragma omp barrier
-          reduce(thread, team);
-        }
+    parallel(s_.threads, [&](const Team& team) {
+      if (!serial_pack) {
+        pack_x(team.thread, team.size);
+        team.barrier();
       }
-    }
+      multiply(queue, team.thread);
+      if (s_.splits > 1) {
+        team.barrier();
+        reduce(team.thread, team.size);
+      }
+    });
     count_ = rows_ = m_tiles_ = 0;
   }
 

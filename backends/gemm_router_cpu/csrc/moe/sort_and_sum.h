@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/base.h"
+#include "threads/parallel.h"
 
 namespace gemm {
 
@@ -30,27 +31,29 @@ void place_slots(const Id* ids, Index slots, Index experts, std::int32_t* offset
 // Copies each slot's row of x and its routing weight to its place.
 inline void scatter_slots(const char* x, const float* weights, const std::int32_t* places,
                           Index slots, Index top_k, Index row_bytes, char* rows, float* scales,
-                          [[maybe_unused]] int threads) {
-#pragma omp parallel for num_threads(threads) if (slots * row_bytes >= kParallelBytes)
-  for (Index slot = 0; slot < slots; ++slot) {
-    std::memcpy(rows + places[slot] * row_bytes, x + slot / top_k * row_bytes, row_bytes);
-    scales[places[slot]] = weights[slot];
-  }
+                          int threads) {
+  parallel(slots * row_bytes < kParallelBytes ? 1 : threads, [=](const Team& team) {
+    for (Index slot = team.first(slots), end = team.end(slots); slot < end; ++slot) {
+      std::memcpy(rows + places[slot] * row_bytes, x + slot / top_k * row_bytes, row_bytes);
+      scales[places[slot]] = weights[slot];
+    }
+  });
 }
 
 // Adds up each token's rows, in the order of its slots.
 inline void sum_slots(const float* y, const std::int32_t* places, Index tokens, Index top_k,
-                      Index n, float* out, [[maybe_unused]] int threads) {
-#pragma omp parallel for num_threads(threads) if (tokens * top_k * n * 4 >= kParallelBytes)
-  for (Index token = 0; token < tokens; ++token) {
-    float* sum = out + token * n;
-    std::fill_n(sum, n, 0.f);
-    for (Index slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
-      const float* row = y + places[slot] * n;
+                      Index n, float* out, int threads) {
+  parallel(tokens * top_k * n * 4 < kParallelBytes ? 1 : threads, [=](const Team& team) {
+    for (Index token = team.first(tokens), end = team.end(tokens); token < end; ++token) {
+      float* sum = out + token * n;
+      std::fill_n(sum, n, 0.f);
+      for (Index slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
+        const float* row = y + places[slot] * n;
 #pragma omp simd
-      for (Index i = 0; i < n; ++i) sum[i] += row[i];
+        for (Index i = 0; i < n; ++i) sum[i] += row[i];
+      }
     }
-  }
+  });
 }
 
 }  // namespace gemm

@@ -43,7 +43,7 @@ class WorkQueue {
   struct alignas(kCacheLine) Slot {
     std::atomic<Range> left;
   };
-  static constexpr auto kOrder = std::memory_order_relaxed;  // OpenMP's barriers order the data
+  static constexpr auto kOrder = std::memory_order_relaxed;  // the team's barriers order the data
 
   static Range range(Index first, Index end) { return Range(end) << 32 | Range(first); }
   static Index first(Range range) { return range & 0xffffffffu; }
