@@ -89,6 +89,7 @@ def ambient(x: torch.Tensor) -> Key:
         owner and fp32_precision(owner, "matmul"),
         is_deterministic(),
         registry.generation,
+        torch.get_num_threads() if x.is_cpu else None,  # tuned results are for one count
     )
 
 
@@ -97,6 +98,7 @@ def readings(x: torch.Tensor, state: Key) -> Readings:
     precision = functools.partial(fp32_precision, _precision_owner(x) or "", "matmul")
     generation = functools.partial(getattr, registry, "generation")
     reads: list[Callable[[], object]] = [precision, is_deterministic, generation]
+    reads.append(torch.get_num_threads)
     rest = [pair for pair in zip(reads, state[1:], strict=True) if pair[1] is not None]
     return *readings_of(state[0]), *rest
 
@@ -138,6 +140,7 @@ class Call(NamedTuple):
     precision: str | None
     deterministic: bool
     generation: int
+    threads: int | None
 
     @classmethod
     def of(cls, key: Key) -> Self:

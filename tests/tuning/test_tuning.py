@@ -56,6 +56,19 @@ def test_a_cpus_results_are_for_one_thread_count(racer, threads):
     assert chosen(*product()) == "racer/slow priority" and tune(*product()) == 1
 
 
+def test_a_new_thread_count_reaches_the_next_call(racer, threads):
+    x, w = product()
+    layer = gr.Linear(w, pack=False)
+    threads(1)
+    tune(x, w)
+    for count, winner in ((1, "fast"), (2, "slow"), (1, "fast"), (2, "slow")):
+        threads(count)
+        racer.calls.clear()
+        for _ in range(3):  # a miss, and hits
+            gr.route(x, w), layer(x)
+        assert set(racer.calls) == {winner}
+
+
 def test_a_second_process_times_nothing(racer):
     tune(*product())
     restart()
