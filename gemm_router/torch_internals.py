@@ -88,6 +88,47 @@ def as_no_view(t: torch.Tensor) -> torch.Tensor:
     return _unsafe_view(t, t.shape) if _is_view(t) else t
 
 
+_storage_users = _private("_C._storage_Use_Count", None)
+
+
+def is_aliased(t: torch.Tensor) -> bool:
+    """Whether another tensor, an array or a file may have its memory too."""
+    storage = t.untyped_storage()  # which is a user itself
+    return not (_storage_users and storage.resizable()) or _storage_users(storage._cdata) > 2
+
+
+# The documented way to write a tensor subclass. These have no stand-in.
+def as_subclass(cls: type, t: torch.Tensor) -> Any:
+    """A tensor of that class with `t`'s memory."""
+    return torch.Tensor._make_subclass(cls, t)
+
+
+def make_wrapper(cls: type, like: torch.Tensor, device: torch.device) -> Any:
+    """A tensor of that class with no memory, and never an inference tensor, which views forbid."""
+    form = {"strides": like.stride(), "dtype": like.dtype, "device": device}
+    with torch.inference_mode(False):
+        return torch.Tensor._make_wrapper_subclass(cls, like.shape, **form)  # type: ignore[arg-type]
+
+
+def subclasses_off() -> Any:
+    """A context in which `__torch_function__` is not asked."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def tree_map(change: Callable[[Any], Any], tree: Any) -> Any:
+    """`change` on every leaf of an operator's arguments or results."""
+    return torch.fx.node.map_aggregate(tree, change)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """What an operator writes into."""
+    written: list[Any] = []
+    for at, formal in enumerate(op._schema.arguments):
+        if formal.alias_info and formal.alias_info.is_write:
+            tree_map(written.append, args[at] if at < len(args) else kwargs.get(formal.name))
+    return written
+
+
 _skip_autograd = _private("_C._AutoDispatchBelowAutograd", None)
 
 

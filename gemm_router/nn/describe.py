@@ -10,7 +10,7 @@ from gemm_router.errors import InvalidRequest
 from gemm_router.nn.linear import Linear
 from gemm_router.ops.explain import Explanation, explain_call
 from gemm_router.ops.pack import check_rows, typical_call
-from gemm_router.quant.qtensor import QTensor
+from gemm_router.quant.qtensor import QTensor, unwrapped
 from gemm_router.spec.formats import DENSE_NAMES
 
 
@@ -55,16 +55,17 @@ def _why(found: Explanation) -> str:
 
 
 def _routed(name: str, weight: torch.Tensor | QTensor, m: int, **options: object) -> Layer:
-    held = weight if isinstance(weight, QTensor) else QTensor._dense(weight)
+    held = unwrapped(weight) if isinstance(weight, QTensor) else QTensor._dense(weight)
     found = explain_call(typical_call(held, m, **options))
     kind = (tuple(held.shape), held.format, str(held.layout))
     return Layer(name, *kind, found.backend, found.tactic, _why(found))
 
 
 def _layers(name: str, module: nn.Module, m: int) -> Iterator[Layer]:
+    own = vars(module) | module._parameters
     if isinstance(module, Linear):
         yield _routed(name, module.weight, m, bias=module.bias, **module._options._asdict())
-    elif held := {key: v for key, v in vars(module).items() if isinstance(v, QTensor)}:
+    elif held := {key: v for key, v in own.items() if isinstance(v, QTensor)}:
         yield from (_routed(f"{name}.{key}".lstrip("."), q, m) for key, q in held.items())
     elif isinstance(module, nn.Linear):
         weight = module.weight

@@ -8,7 +8,7 @@ import torch
 
 from gemm_router.device import Device, probe
 from gemm_router.ops.route import autocast, check_types, read_alpha, route
-from gemm_router.quant.qtensor import QTensor
+from gemm_router.quant.qtensor import QTensor, unwrapped
 from gemm_router.registry import registry
 from gemm_router.routing.call.derive import derive
 from gemm_router.routing.call.validate import make_options
@@ -93,7 +93,7 @@ def call_of(*args: Any, **kwargs: Any) -> Call:
     bound = inspect.signature(route).bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments | {"alpha": read_alpha(bound.arguments["alpha"])}
-    x, weight, out = given["x"], given["weight"], given["out"]
+    x, weight, out = unwrapped(given["x"]), unwrapped(given["weight"]), given["out"]
     extras = NO_EXTRAS._replace(**{name: given[name] for name in NO_EXTRAS._asdict()})
     options = make_options(
         given["activation"], given["act_quant"], given["out_dtype"], given["backend"]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -81,6 +82,11 @@ def _rebuild(tensors: Sequence[torch.Tensor], record: str) -> torch.Tensor | QTe
             f"this graph's weight has layout {operand.layout}, which no backend offers"
         )
     return QTensor(operand, parts, known_layouts[operand.layout])
+
+
+# A worker process maps the live parts, packed as they are. The tensors of an ordinary pickle are
+# temporary, and their shared memory would be gone before the worker had opened it.
+ForkingPickler.register(QTensor, lambda q: (_rebuild, _flatten(q)))
 
 
 def unflatten(

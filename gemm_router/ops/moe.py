@@ -8,7 +8,7 @@ import torch
 from gemm_router.errors import InvalidRequest
 from gemm_router.ops import slots
 from gemm_router.ops.route import route
-from gemm_router.quant.qtensor import QTensor
+from gemm_router.quant.qtensor import QTensor, unwrapped
 from gemm_router.routing.call.validate import check_columns, freed, make_options
 from gemm_router.routing.dispatch.run import is_bare
 from gemm_router.routing.key import is_freed
@@ -87,6 +87,7 @@ def moe(
     and are not renormalised. `act_quant` applies to both products. Nothing synchronises.
     """
     make_options(activation, act_quant, out_dtype, backend)
+    gate_up, down = unwrapped(gate_up), unwrapped(down)
     _check(x, {"gate_up": gate_up, "down": down}, topk_ids, topk_weights, activation)
     experts, width, top_k = down.shape[0], down.shape[1], topk_ids.shape[-1]
     shape = (*x.shape[:-1], width)

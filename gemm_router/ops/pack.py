@@ -14,7 +14,7 @@ from gemm_router.errors import (
 )
 from gemm_router.ops.explain import call_of
 from gemm_router.quant.layouts import PLAIN_LAYOUT, Layout
-from gemm_router.quant.qtensor import QTensor, row_ranges
+from gemm_router.quant.qtensor import QTensor, row_ranges, unwrapped
 from gemm_router.routing.autotune.layouts import tune_layout
 from gemm_router.routing.key import Call
 from gemm_router.routing.ranking.layouts import (
@@ -104,7 +104,7 @@ def pack(
     For a quantized weight it assumes a bf16 `x`, or f16 if the scales are. If yours has another
     dtype, `x_dtype` rules out the layouts that have no kernel for it.
     """
-    if isinstance(weight, torch.Tensor) and weight.dtype in DENSE_NAMES:
+    if isinstance(weight := unwrapped(weight), torch.Tensor) and weight.dtype in DENSE_NAMES:
         weight = QTensor._dense(weight.resolve_neg())
     if not isinstance(weight, QTensor):
         got = getattr(weight, "dtype", type(weight).__name__)

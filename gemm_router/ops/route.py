@@ -9,7 +9,7 @@ import torch
 from gemm_router.errors import InvalidRequest
 from gemm_router.ops import autograd  # noqa: F401  (it gives the op its derivatives)
 from gemm_router.ops.library import call_op
-from gemm_router.quant.qtensor import QTensor
+from gemm_router.quant.qtensor import QTensor, unwrapped
 from gemm_router.routing.call.validate import check_alpha, make_options
 from gemm_router.routing.dispatch.fast_path import hit
 from gemm_router.routing.dispatch.run import dispatch
@@ -73,6 +73,8 @@ def route(
         extras = Extras(bias, scale, offsets, row_scale, residual, saved)
     if not (activation is None and act_quant is None and out_dtype is None and backend is None):
         options = make_options(activation, act_quant, out_dtype, backend)
+    if type(weight) is not QTensor and isinstance(weight, QTensor):  # `unwrapped`, less its call
+        weight = weight._held  # type: ignore[attr-defined]
     if eager and out is None and (y := hit(x, weight, extras, options)) is not None:
         return y
     return run(x, weight, extras, options, out)
@@ -80,6 +82,7 @@ def route(
 
 def run(x: Any, weight: Any, extras: Extras, options: Options, out: Any) -> torch.Tensor:
     """Make the call directly where that is safe, and else as one torch op."""
+    x, weight = unwrapped(x), unwrapped(weight)
     y = None if intercepted() else dispatch(x, weight, extras, options, out)
     if y is None:
         check_types(x, weight, extras, out)

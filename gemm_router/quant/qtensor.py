@@ -36,8 +36,6 @@ class QTensor:
     Nothing derived from the parts' values is cached, so writing into a part takes effect.
     """
 
-    __slots__ = ("_forms", "_identity", "_layout", "_operand", "_parts", "_record")
-
     def __init__(self, operand: Operand, parts: Parts, layout: Layout | None = None) -> None:
         # With a layout as the default, torch 2.11 could not trace this.
         self._layout = PLAIN_LAYOUT if layout is None else layout
@@ -164,7 +162,7 @@ class QTensor:
         if len({part.device for part in parts.values()}) > 1:
             places = ", ".join(f"{name} on {part.device}" for name, part in parts.items())
             raise InvalidRequest(f"the parts are on different devices: {places}")
-        return type(self)(self._operand, parts, self._layout)
+        return QTensor(self._operand, parts, self._layout)
 
     def to(self, device: torch.device | str | int) -> "QTensor":
         """On `device`. A backend's layout belongs to its device, so the result is plain."""
@@ -177,10 +175,12 @@ class QTensor:
 
     def copy_(self, other: "QTensor | torch.Tensor") -> Self:
         """Take another's value at the same addresses. Only its layout and device may differ."""
-        if isinstance(other, torch.Tensor) and self.format in DENSE:
+        if isinstance(other := unwrapped(other), torch.Tensor) and self.format in DENSE:
             other = QTensor._dense(other.to(DENSE[self.format]))
         if not isinstance(other, QTensor):
             raise InvalidRequest(f"copy_ takes a QTensor, got {type(other).__name__}; quantize it")
+        if other._parts is self._parts:
+            return self
         for field, mine, theirs in zip(Operand._fields, self._operand, other._operand, strict=True):
             if mine != theirs and field not in ("layout", "block"):  # scale_shape settles the block
                 raise InvalidRequest(f"cannot copy a QTensor with {field} {theirs} into {mine}")
@@ -271,6 +271,12 @@ class QTensor:
         parts = {name: part.contiguous() for name, part in parts.items()} | self._split_parts()[1]
         return QTensor(self._operand._replace(layout=layout.name), parts, layout)
 
+    def _around(self, tensors: Sequence[torch.Tensor]) -> "QTensor":
+        """`with_parts` for all of them, in order and unchecked."""
+        twin = object.__new__(QTensor)
+        twin.__dict__ = self.__dict__ | {"_parts": dict(zip(self._parts, tensors, strict=True))}
+        return twin
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "QTensor":
         return self._map(lambda part: copy.deepcopy(part, memo))
 
@@ -285,6 +291,11 @@ class QTensor:
 
     def __repr__(self) -> str:
         return f"QTensor({self.format}, {list(self.shape)}, {self._layout}, on {self.device})"
+
+
+def unwrapped(t: Any) -> Any:
+    """A layer's weight as the bare `QTensor` that routing and kernels take, or else `t`."""
+    return t._held if type(t) is not QTensor and isinstance(t, QTensor) else t  # type: ignore[attr-defined]
 
 
 def wrap_parts(operand: Operand, parts: Mapping[str, torch.Tensor]) -> QTensor:

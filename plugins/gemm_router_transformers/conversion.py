@@ -74,7 +74,7 @@ class Conversion:
     def _replacement(self, name: str) -> nn.Module | None:
         module = self._model.get_submodule(name)
         build: Callable[[str, Any], nn.Module]
-        if isinstance(module, recognition.LINEAR):
+        if isinstance(module, recognition.LINEAR) and not isinstance(module, gr.Linear):
             build, reasons = self._linear, self.report.left
         elif recognition.looks_like_experts(module):
             build, reasons = self._experts, self.report.left

@@ -47,8 +47,9 @@ def _has(state: State, key: str) -> bool:
 
 def _take(state: State, key: str) -> Any:
     """Remove a tensor, or the entries of a `QTensor`, and return it."""
-    if key in state:
-        return state.pop(key)
+    own = state.pop(key, None)  # beside a header, it only stops other loaders
+    if f"{key}.header" not in state:
+        return own
     entries = {name: state.pop(name) for name in list(state) if name.startswith(f"{key}.")}
     return gr.QTensor.from_state_dict(entries, f"{key}.")
 

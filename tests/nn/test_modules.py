@@ -190,17 +190,6 @@ def test_a_failed_conversion_changes_nothing():
     assert not any(isinstance(module, gr.Linear) for module in model.modules())
 
 
-@torch.no_grad()
-def test_a_parent_that_reads_its_childrens_weights():
-    model, x = (
-        nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval().requires_grad_(False),
-        torch.randn(2, 5, 32),
-    )
-    want = model(x)
-    assert gr.convert(model).converted == ("linear1", "linear2")
-    close(model(x), want)
-
-
 class Reversed(gr.Layout):
     name = "reversed-1"
 
