@@ -2,7 +2,6 @@
 
 import difflib
 import itertools
-import os
 import re
 import threading
 from collections.abc import Iterable
@@ -25,6 +24,7 @@ from gemm_router.quant.layouts import Layout
 from gemm_router.settings import current
 from gemm_router.spec.features import known_features
 from gemm_router.spec.problem import Problem
+from gemm_router.system import at_fork
 
 # Release 0.1.0 gave these to every epilogue pass, whatever its backend declared. Never add to them.
 _FIRST_ACTIVATIONS = frozenset(
@@ -226,7 +226,7 @@ class Registry:
 
 
 registry = Registry()
-os.register_at_fork(after_in_child=registry.after_fork)
+at_fork(after_in_child=registry.after_fork)
 
 
 def entry_of(backend: Backend | str) -> Entry:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from gemm_router.errors import InvalidRequest, warn_once
+from gemm_router.system import at_fork
 
 PREFIX = "GEMM_ROUTER_"
 _SET_CACHE_DIR = f"set {PREFIX}CACHE_DIR, or the cache_dir setting, to a folder of your own"
@@ -146,7 +147,7 @@ def _after_fork() -> None:
     _lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)
 
 
 def environment() -> dict[str, str]:

@@ -85,7 +85,8 @@ class _Arena:
 
 
 _arena = _Arena()
-os.register_at_fork(after_in_child=_arena.__init__)  # type: ignore[misc]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_arena.__init__)  # type: ignore[misc]
 
 
 def empty(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:

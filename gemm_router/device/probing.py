@@ -1,9 +1,6 @@
 """Finds the worker's own device: lazily, and once for each process and device."""
 
-import contextlib
-import ctypes
 import functools
-import os
 import re
 
 import torch
@@ -12,6 +9,7 @@ from gemm_router.device.absent import ABSENT
 from gemm_router.device.model import Device
 from gemm_router.device.runtimes import runtime
 from gemm_router.errors import InvalidRequest, summary
+from gemm_router.system import already_loaded, at_fork
 
 _OMP_PAUSE_SOFT = 1
 _ARCHITECTURE = "|".join([r"sm_?\d.*", "gfx.*", *ABSENT])
@@ -27,11 +25,11 @@ def _release_threads() -> None:
 
     The check starts those threads whichever backend runs, so this cannot be left to one of them.
     """
-    with contextlib.suppress(OSError, AttributeError):  # torch has another runtime here
-        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+    if pause := getattr(already_loaded("libgomp.so.1"), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
 
 
-os.register_at_fork(before=_release_threads, after_in_child=_describe.cache_clear)
+at_fork(before=_release_threads, after_in_child=_describe.cache_clear)
 
 
 def _check_name(name: str) -> None:

@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import os
 import shutil
-import stat
 import tempfile
 import threading
 import time
@@ -20,6 +19,7 @@ from gemm_router.device.lazy import lazy
 from gemm_router.errors import announce, raise_if_out_of_memory, summary, warn_once
 from gemm_router.kit import files
 from gemm_router.settings import current, warn_of_no_home
+from gemm_router.system import is_private, total_memory
 
 VERSION = 1  # of the folder's arrangement
 _MEMORY_SHARE = 0.5  # of the machine's, for all builds together
@@ -44,12 +44,6 @@ def _check_plain(value: object) -> None:
         raise TypeError(f"a build's record holds tuples, strings, numbers and None, not {value!r}")
 
 
-def _is_private(path: Path) -> bool:
-    """Whether only this user, or root, can have written what is in the folder."""
-    info = path.stat()
-    return info.st_uid in (os.geteuid(), 0) and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
 @functools.cache
 def _scratch(pid: int) -> Path:
     folder = tempfile.mkdtemp(prefix="gemm_router-")
@@ -70,10 +64,7 @@ def private_cache() -> Path:
 @contextlib.contextmanager
 def _share_of_memory(root: Path, memory: int) -> Iterator[None]:
     """Wait until fewer builds are running than the machine's memory and cores allow."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):  # a container's limit, where it has one
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    slots = max(1, min(int(total * _MEMORY_SHARE) // memory, os.cpu_count() or 1))
+    slots = max(1, min(int(total_memory() * _MEMORY_SHARE) // memory, os.cpu_count() or 1))
     with contextlib.ExitStack() as stack:
         for slot in itertools.cycle(range(slots)):
             with contextlib.suppress(TimeoutError):
@@ -123,7 +114,7 @@ class BuildCache(Generic[Record]):
     def _find(self, name: str) -> Path | None:
         root = _root()
         with contextlib.suppress(OSError):
-            if root and _is_private(root) and _is_private(root / name):
+            if root and is_private(root) and is_private(root / name):
                 return root / name
         if _scratch.cache_info().currsize and (own := _own_root() / name).exists():
             return own
@@ -191,7 +182,7 @@ def _lock_for_writing(name: str, stack: contextlib.ExitStack) -> Path:
     if root and not current().frozen:
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not _is_private(root):
+            if not is_private(root):
                 raise PermissionError("another user owns it or can write to it")
             stack.enter_context(files.locked(root / name, -1))
             return root

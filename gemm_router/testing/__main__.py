@@ -16,6 +16,7 @@ from typing import TextIO
 
 import torch
 
+from gemm_router import system
 from gemm_router.check.passes import check_pass
 from gemm_router.check.verify import Mismatch, verify
 from gemm_router.device import runtime
@@ -164,9 +165,7 @@ def _end_with_parent(folder: Path, pipe: int) -> None:
     """The pipe closes on a living child only where the parent had no chance to stop it."""
     os.read(pipe, 1)
     shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGINT)  # it leads a group of its own
-    time.sleep(runner.GRACE_SECONDS)
-    os.killpg(os.getpid(), signal.SIGKILL)
+    system.stop_self()
 
 
 def main(folder: Path, pipe: int) -> None:
@@ -186,4 +185,4 @@ def main(folder: Path, pipe: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), system.take_parent_pipe())

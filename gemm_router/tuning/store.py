@@ -11,6 +11,7 @@ from gemm_router.errors import warn_once
 from gemm_router.kit import files
 from gemm_router.registry import registry
 from gemm_router.settings import Settings, warn_of_no_home
+from gemm_router.system import at_fork
 from gemm_router.tuning import entries
 from gemm_router.tuning.entries import Entry, LayoutRace, Limits, Race
 from gemm_router.tuning.family import Family, WeightFamily
@@ -187,4 +188,4 @@ def _after_fork() -> None:
         store._lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

@@ -15,7 +15,8 @@ from gemm_router_common.lt.library import HANDLE, Library, Owned
 _SPARE_HANDLES = 2
 
 _unfreed: list[tuple[Library, gr.Device, Any]] = []
-os.register_at_fork(after_in_child=_unfreed.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unfreed.clear)
 
 
 def _destroy(library: Library, device: gr.Device, handle: Any) -> None:

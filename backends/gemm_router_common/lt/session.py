@@ -32,7 +32,8 @@ def _after_fork() -> None:
         session.inherited = True
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _keep(recent: dict[K, V], key: K, value: V, limit: int) -> None:

@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from gemm_router import system
 from gemm_router.backend import Backend
 from gemm_router.device import Device
 from gemm_router.errors import raise_if_out_of_memory, summary
@@ -32,11 +33,8 @@ TIME_LIMIT = 90.0  # seconds for one step
 BUILD_LIMIT = 1800.0  # for a build that a tactic has said is slow, with its wait for memory
 JOB, EVENTS, _LOG = "job", "events", "log"  # files in the child's folder
 CHILD = f"_{PREFIX}TRIAL"
-GRACE_SECONDS = 2.0  # for a child that is told to stop to remove its unfinished builds
 _POLL_SECONDS = 0.1
 NO_DEVICE = "a subprocess cannot use the device"  # begins the text of an event that says so
-# The system's answer to a lack of memory, and those of a user or a scheduler.
-_SENT_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, -signal.SIGINT)
 
 Advance = Callable[[int], object]  # is told of the steps that have ended, at each poll
 
@@ -112,7 +110,7 @@ def _ending(last: Event, status: int | None, log: Path) -> Event:
     gave_up = status is not None and (status > 0 or status == -signal.SIGABRT)
     if (
         last.kind != RUNNING
-        or status in _SENT_FROM_OUTSIDE
+        or status in system.STOPPED_FROM_OUTSIDE
         or (gave_up and names_an_obstacle(said))
     ):
         why = "it stalled" if status is None else said or f"status {status}"
@@ -121,41 +119,23 @@ def _ending(last: Event, status: int | None, log: Path) -> Event:
     if status is None:
         fault = f"it did not finish in {TIME_LIMIT:g} s"
     else:
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        fault = f"it ended its process ({how})"
+        fault = f"it ended its process ({system.describe_status(status)})"
     return Event(FAILED, last.trial, f"{last.text}: {fault}", last.step)
 
 
-def _stop(child: subprocess.Popen[bytes]) -> None:
-    """End the child and all that it started."""
-    try:
-        if child.returncode is None:
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(child.pid, signal.SIGINT)
-                child.wait(GRACE_SECONDS)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)
-        child.wait()
-
-
 def _run_child(folder: Path, outcome: Outcome, advance: Advance) -> int | None:
-    """As `_watch`. The child ends itself if the pipe closes, as it does when this process dies."""
-    paths, (theirs, ours) = os.pathsep.join(map(os.path.abspath, sys.path)), os.pipe()
-    with open(theirs), open(ours, "w"), (folder / _LOG).open("wb") as log:
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gemm_router.testing", folder, str(theirs)],
-            env=environment() | {"PYTHONPATH": paths, CHILD: "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=[theirs],
-            start_new_session=True,
+    """As `_watch`. The child ends itself if this process dies."""
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    with (folder / _LOG).open("wb") as log:
+        child = system.start_child(
+            [sys.executable, "-P", "-m", "gemm_router.testing", folder],
+            environment() | {"PYTHONPATH": paths, CHILD: "1"},
+            log,
         )
         try:
             return _watch(child, folder / EVENTS, outcome, advance)
         finally:
-            _stop(child)
+            system.stop_child(child)
 
 
 def supervise(job: Job, advance: Advance = lambda _: None) -> Outcome:
@@ -169,7 +149,7 @@ def supervise(job: Job, advance: Advance = lambda _: None) -> Outcome:
         return Outcome(Event(BLOCKED, text=f"it cannot be sent to a subprocess: {summary(error)}"))
     outcome = Outcome()
     try:
-        with tempfile.TemporaryDirectory() as name:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
             folder = Path(name)
             (folder / JOB).write_bytes(request)
             (folder / EVENTS).touch()
