@@ -1,17 +1,20 @@
 """Quantizes weights, once, and activations, on every call that has `act_quant`."""
 
-import math
+import itertools
+from collections.abc import Iterator
 
 import torch
 
 from gemm_router.errors import InvalidRequest
 from gemm_router.quant.layouts import swizzle
 from gemm_router.quant.parts import describe_parts, find_format
-from gemm_router.quant.qtensor import QTensor, row_ranges, wrap_parts
+from gemm_router.quant.qtensor import CHUNK_VALUES, QTensor, wrap_parts
 from gemm_router.spec.epilogue import row_groups
-from gemm_router.spec.formats import DENSE_NAMES, FORMATS, WHOLE, codecs
-from gemm_router.spec.formats.record import Target
+from gemm_router.spec.formats import DENSE_NAMES, FORMATS, WHOLE, Parts, codecs, count_blocks
+from gemm_router.spec.formats.record import Format, Target
 from gemm_router.spec.problem import Problem
+
+_ACCELERATOR_CHUNK_VALUES = 1 << 21  # more than a CPU's, since each launch costs more
 
 
 def _read_options(name: str, options: dict[str, object]) -> Target:
@@ -30,6 +33,62 @@ def _read_options(name: str, options: dict[str, object]) -> Target:
         else:
             block = chosen or block
     return Target(block, form.scales.dtypes[0], parts, {})
+
+
+def _whole_parts(form: Format, target: Target, t: torch.Tensor) -> Parts:
+    """The parts that depend on a whole matrix."""
+    if not form.global_range and target.block[0] != WHOLE:
+        return {}
+    extremes = torch.zeros((*t.shape[:-2], 1, 1), dtype=torch.float32, device=t.device)
+    if t.numel():
+        most, least = t.amax((-2, -1), keepdim=True), t.amin((-2, -1), keepdim=True)
+        extremes = torch.maximum(most, -least).float()
+    if form.global_range:
+        return {"global_scale": codecs.global_scale(extremes, (WHOLE, WHOLE), form.global_range)}
+    return {"scales": form.encode(extremes, target)["scales"]}
+
+
+def _chunks(t: torch.Tensor, height: int) -> Iterator[tuple[tuple[slice, ...], slice]]:
+    """Some of the matrices, and some of their rows: a multiple of `height`, but for the last."""
+    *stack, n, k = t.shape
+    values = CHUNK_VALUES if t.is_cpu else _ACCELERATOR_CHUNK_VALUES
+    steps = [*[1] * len(stack), height * max(1, values // (height * k))]
+    if stack:
+        steps[-2] = max(1, values // (n * k))
+    runs = (
+        [slice(start, start + step) for start in range(0, size, step)]
+        for size, step in zip(t.shape, steps, strict=False)
+    )
+    return ((run[:-1], run[-1]) for run in itertools.product(*runs))
+
+
+def _require_finite(t: torch.Tensor) -> None:
+    for matrices, rows in _chunks(t, 1):
+        chunk = t[*matrices, rows]
+        for found in chunk.isfinite().logical_not_().nonzero()[:1].tolist():
+            starts = [run.start for run in (*matrices, rows)]
+            where = [a + b for a, b in zip([*starts, 0], found, strict=True)]
+            raise InvalidRequest(f"cannot quantize {t[*where].item()} at index {where}")
+
+
+def _encode_in_chunks(form: Format, target: Target, t: torch.Tensor) -> Parts:
+    """Each chunk goes straight to its place, so that no temporary grows with the tensor."""
+    whole, height = _whole_parts(form, target, t), max(1, target.block[0])
+    parts, total = dict(whole), torch.zeros((), dtype=torch.float32, device=t.device)
+    for matrices, rows in _chunks(t, height):
+        chunk = t[*matrices, rows].contiguous().float()
+        total += chunk.sum()  # the cheapest pass that cannot miss a NaN or an infinity
+        given = {name: part[matrices] for name, part in whole.items()}
+        for name, piece in form.encode(chunk, target._replace(given=given)).items():
+            if name not in whole:
+                each = 1 if form.parts[name].span else height
+                if name not in parts:
+                    shape = (*t.shape[:-2], count_blocks(t.shape[-2], each), piece.shape[-1])
+                    parts[name] = piece.new_empty(shape)
+                parts[name][*matrices, rows.start // each : rows.stop // each] = piece
+    if not total.isfinite():  # or else the sum has overflowed
+        _require_finite(t)
+    return parts
 
 
 def quantize(
@@ -61,31 +120,13 @@ def quantize(
     if t.dim() < 2:
         raise InvalidRequest(f"quantize takes [..., N, K], got shape {list(t.shape)}")
     t = t.detach()
-    extremes = torch.zeros((*t.shape[:-2], 1, 1), dtype=torch.float32, device=t.device)
-    if t.numel():
-        extremes = torch.maximum(
-            t.amax((-2, -1), keepdim=True), -t.amin((-2, -1), keepdim=True)
-        ).float()
-    traced = torch.compiler.is_compiling() or t.is_meta
-    if not traced and not extremes.isfinite().all():
-        where = (~t.isfinite()).nonzero()[0].tolist()
-        raise InvalidRequest(f"cannot quantize {t[tuple(where)].item()} at index {where}")
-
     target = target._replace(scale_dtype=t.dtype) if form.narrow_scales else target
-    whole = {}  # the parts that depend on a whole matrix
-    if form.global_range:
-        whole["global_scale"] = codecs.global_scale(extremes, (WHOLE, WHOLE), form.global_range)
-    elif target.block[0] == WHOLE:
-        whole["scales"] = form.encode(extremes, target)["scales"]
-    target = target._replace(given=whole)
-    rows, width = t.shape[-2], math.prod(t.shape[:-2]) * t.shape[-1]
-    chunks = [t] if traced or not rows else [t[..., a:b, :] for a, b in row_ranges(rows, width)]
-    pieces = [form.encode(chunk.float(), target) for chunk in chunks]
-    parts = whole | {
-        name: torch.cat([piece[name] for piece in pieces], -2).contiguous()
-        for name in pieces[0]
-        if name not in whole
-    }
+    if torch.compiler.is_compiling() or t.is_meta or not t.numel():
+        whole = _whole_parts(form, target, t)
+        encoded = form.encode(t.float(), target._replace(given=whole))
+        parts = {name: part.contiguous() for name, part in (encoded | whole).items()}
+    else:
+        parts = _encode_in_chunks(form, target, t)
     if input_scale is not None:
         parts["input_scale"] = _input_scale(input_scale, t.device)
     spare = form.codes.spare(t.shape[-1])

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
@@ -18,6 +19,18 @@ MX_TYPES = {"mxfp8": torch.float8_e4m3fn, "mxfp4": torch.float4_e2m1fn_x2}
 
 def same(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+class LargestFloats(TorchDispatchMode):
+    """Notes the size of the largest new float32 tensor."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if getattr(result, "dtype", None) == torch.float32 and not op.is_view:
+            self.largest = max(self.largest, result.numel())
+        return result
 
 
 def test_8_bit_floats_agree_with_torchs_own():
@@ -116,6 +129,20 @@ def test_zero_blocks_stay_zero_and_experts_are_independent(backend, format):
     x = torch.randn(3, 2, 576)
     for got, want in zip(gr.route(x, q, backend=backend), expected(x, values), strict=True):
         close(got, want)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stack_is_encoded_in_small_chunks_that_change_nothing(format, monkeypatch):
+    w = torch.randn(2, 3, 130, 200).mT * torch.logspace(-3, 3, 3)[:, None, None]
+    at_once = gr.quantize(w, format).parts
+    monkeypatch.setattr("gemm_router.quant.quantize.CHUNK_VALUES", 128 * 130)
+    with LargestFloats() as floats:
+        in_chunks = gr.quantize(w, format).parts
+    assert floats.largest <= 128 * 256  # with K padded to a whole group
+    same(dict(in_chunks), dict(at_once))
+    w[1, 2, 199, 7] = torch.inf
+    with pytest.raises(gr.InvalidRequest, match=r"inf at index \[1, 2, 199, 7\]"):
+        gr.quantize(w, format)
 
 
 def rounded(x, mode, weight):

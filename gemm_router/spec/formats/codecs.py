@@ -15,8 +15,9 @@ def block_max(values: torch.Tensor, block: Block) -> torch.Tensor:
         if size != 1:
             count = count_blocks(values.shape[dim], size)
             size = max(1, values.shape[dim]) if size == WHOLE else size
-            padding = (0, 0) * (-1 - dim) + (0, count * size - values.shape[dim])
-            values = F.pad(values, padding).unflatten(dim, (count, size)).amax(dim)
+            if short := count * size - values.shape[dim]:
+                values = F.pad(values, (0, 0) * (-1 - dim) + (0, short))
+            values = values.unflatten(dim, (count, size)).amax(dim)
     return values.clamp(min=0)
 
 
@@ -36,6 +37,15 @@ def spread(
     if block[1] == WHOLE:
         return per_block
     return per_block[..., None].expand(*per_block.shape, block[1]).flatten(-2)[..., : shape[-1]]
+
+
+def _paired(
+    values: torch.Tensor, per_block: torch.Tensor, block: Block, g_idx: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A view of the values and what broadcasts to it, without a copy where the blocks allow."""
+    if block[0] == 1 and g_idx is None and per_block.shape[-1] * block[1] == values.shape[-1]:
+        return values.unflatten(-1, (per_block.shape[-1], block[1])), per_block[..., None]
+    return values, spread(per_block, block, tuple(values.shape), g_idx)
 
 
 def divide(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -82,16 +92,19 @@ def encode(code: Part, top: float, scale: Part, values: torch.Tensor, target: Ta
     else:
         scales = ideal.to(scale_dtype)
     step = _scale_values(scale, scales) * given.get("global_scale", 1.0)
-    units = divide(values, spread(step, block, shape, g_idx))
+    units = divide(*_paired(values, step, block, g_idx)).reshape(shape)
 
     if code.type == "int8":
-        codes = units.round().nan_to_num(0.0).clamp(-127, 127).to(torch.int8)
+        codes = units.round_().nan_to_num_(0.0).clamp_(-127, 127).to(torch.int8)
     elif code.type == "int4":
-        zero: torch.Tensor | int = 8
-        if not symmetric:
-            parts["zeros"] = divide(depth, step).round().clamp(0, 15).to(torch.uint8)
-            zero = spread(parts["zeros"], block, shape, g_idx)
-        codes = (units.round() + zero).clamp(0, 15).to(torch.uint8)
+        if symmetric:
+            units.round_().add_(8)
+        else:
+            zeros = divide(depth, step).round().clamp(0, 15)
+            parts["zeros"] = zeros.to(torch.uint8)
+            torch.Tensor.add_(*_paired(units.round_(), zeros, block, g_idx))
+        # A CPU converts floats to signed bytes several times faster than to unsigned ones.
+        codes = units.clamp_(0, 15).to(torch.int8).view(torch.uint8)
     else:
         codes = numbers.to_minifloat(units, code.type)
     codes = numbers.pack_nibbles(codes) if code.bits == 4 else codes
@@ -128,14 +141,8 @@ def decode(
         codes = codes.view(torch.int8) - 8
     whole_numbers = code.type in ("int4", "int8")
     values = (codes if whole_numbers else numbers.from_minifloat(codes, code.type)).to(dtype)
-
-    def paired(per_block: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """A view of the values and what broadcasts to it, without a copy where the blocks allow."""
-        if block[0] == 1 and "g_idx" not in parts and per_block.shape[-1] * block[1] == shape[-1]:
-            return values.unflatten(-1, (per_block.shape[-1], block[1])), per_block[..., None]
-        return values, spread(per_block, block, shape, parts.get("g_idx"))
-
+    g_idx, scales = parts.get("g_idx"), _scale_values(scale, parts["scales"]).to(dtype)
     if "zeros" in parts:
-        torch.Tensor.sub_(*paired(parts["zeros"].to(dtype)))
-    torch.Tensor.mul_(*paired(_scale_values(scale, parts["scales"]).to(dtype)))
+        torch.Tensor.sub_(*_paired(values, parts["zeros"].to(dtype), block, g_idx))
+    torch.Tensor.mul_(*_paired(values, scales, block, g_idx))
     return values.mul_(parts["global_scale"].to(dtype)) if "global_scale" in parts else values

@@ -62,7 +62,7 @@ class Format:
 
     `parts` begins with `codes`, which has a number for each value, and `scales`, which has a float
     or a uint8 for each block. `encode` makes them from float32 `[..., N, K]`, for any K. It gets a
-    multiple of 128 rows at a time, so a scale that depends on the whole matrix is given to it.
+    few blocks of rows at a time, so a scale that depends on the whole matrix is given to it.
     """
 
     parts: Mapping[str, Part]
