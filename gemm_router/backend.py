@@ -39,6 +39,12 @@ class Tactic:
     tensor, which spares a copy where a library makes its own output. A tactic with a `refusal`
     cannot run the problem, for that reason: `explain` shows it, and a backend that declares
     `passes` is asked for that tactic again, with more left to them.
+
+    With `dynamic`, the kernel for a batched product of dense tensors reads N, K and the strides
+    from each call's operands. It may then be given, with no new plan or check, a call whose N and
+    K round up to the same powers of two, as they do while attention's cache grows. The same
+    dimensions have stride 1, but the other strides need not have `problem.alignment`. The backend
+    must declare `strided`.
     """
 
     name: str
@@ -54,6 +60,7 @@ class Tactic:
     only_named: bool = False
     allocates: bool = False
     refusal: str | None = None
+    dynamic: bool = False
 
 
 class Backend:

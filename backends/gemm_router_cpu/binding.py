@@ -77,6 +77,12 @@ def _act_quant(problem: gr.Problem) -> tuple[str, str, int]:
     return form.code, form.scale or "f32", max(0, block[1])
 
 
+def is_dynamic(problem: gr.Problem) -> bool:
+    """Whether the kernel takes N, K and the strides from each call's operands."""
+    dense = problem.x.strides[-1:] == (1,) and bool(problem.weight.strides)
+    return problem.form == "batched" and dense and not problem.act_quant
+
+
 def make_plan(native: ModuleType, problem: gr.Problem, config: Config) -> bytes:
     """The record of everything that is the same in each call."""
     x, weight, form = problem.x, problem.weight, FORMATS[problem.weight.format]
@@ -127,6 +133,7 @@ def make_plan(native: ModuleType, problem: gr.Problem, config: Config) -> bytes:
         activation_arg2=arg2,
         grouped=problem.form == "grouped",
         act_order="g_idx" in weight.parts,
+        dynamic=is_dynamic(problem),
         invariant=config.invariant,
     )
     return plan

@@ -24,8 +24,9 @@ def _torch_may_be_faster(problem: gr.Problem, isa: str) -> bool:
     weight, device = problem.weight, problem.device
     if weight.quantized or problem.x.quantized or problem.act_quant or problem.form == "grouped":
         return False  # torch emulates these
-    if weight.strides and weight.strides[-1] != 1:
-        return True  # a transposed weight is gathered one element at a time
+    transposed = weight.strides[-2:-1] == (1,) and problem.m <= _MEMORY_BOUND_ROWS
+    if weight.strides and weight.strides[-1] != 1 and not transposed:
+        return True  # it is not read in place
     if isa == "amx" and weight.format == "bf16":
         return False
     matrix_units = {"bf16": "amx_bf16", "f16": "amx_fp16"}.get(weight.format)
@@ -74,14 +75,14 @@ class CpuBackend(gr.Backend):
             require_little_padding(problem.weight)
         # It reads swizzled scales and gains nothing by them, so `gr.pack` must not choose them.
         less = 5 * (problem.weight.layout == "swizzled")
-        tactics = []
+        tactics, dynamic = [], binding.is_dynamic(problem)
         for place, isa in enumerate(self.native().instruction_sets()):  # the widest first
             top = _UNMEASURED if _torch_may_be_faster(problem, isa) else _FASTER
             priority = _PORTABLE if isa == "portable" else top - 2 * place
             offer = functools.partial(
                 gr.Tactic, proven=problem.device.arch in PROVEN[isa], deterministic=True
             )
-            tactics.append(offer(isa, priority - less, Config(isa)))
+            tactics.append(offer(isa, priority - less, Config(isa), dynamic=dynamic))
             # Its priority ignores M, so that one tactic serves every M.
             invariant = Config(isa, invariant=True)
             tactics.append(

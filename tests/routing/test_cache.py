@@ -1,8 +1,10 @@
 """Rule 2: the memo is bounded, and holds no tensor."""
 
 import gc
+import time
 import weakref
 
+import pytest
 import torch
 
 import gemm_router as gr
@@ -54,3 +56,55 @@ def test_a_new_m_in_a_checked_family_is_not_checked_again(register):
     for m in (33, 40, 48):
         gr.route(*operands(m))
     assert len(mine.calls) == 1 + 3
+
+
+def attend(length, backend=None, **extras):
+    """Both products of one token, over the start of a longer cache."""
+    keys, values = (torch.randn(2, 70, 16)[:, :length] for _ in range(2))
+    for x, w in ((torch.randn(2, 3, 16), keys), (torch.rand(2, 3, length), values.mT)):
+        given = {name: make(w.shape[1]) for name, make in extras.items()}
+        close(gr.route(x, w, backend=backend, **given), expected(x, w, **given))
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [{}, {"bias": lambda n: torch.randn(2, n), "residual": lambda n: torch.randn(2, 3, n)}],
+    ids=["bare", "with extras"],
+)
+def test_a_growing_batched_product_keeps_its_plan_up_to_a_power_of_two(extras):
+    attend(33, "cpu", **extras)
+    before = gr.stats()
+    for length in [*range(34, 65), 40, 40, 33]:
+        attend(length, "cpu", **extras)
+    assert gr.stats() == before
+    attend(65, "cpu", **extras)
+    assert gr.stats().plans == before.plans + 2
+
+
+@pytest.mark.parametrize(
+    ("features", "dynamic", "builds"),
+    [(["strided"], True, 2), (["strided"], False, 6), ([], True, 6)],
+)
+def test_only_a_dynamic_tactic_meets_other_sizes(register, features, dynamic, builds):
+    mine = register(Plain(features=["batched", *features], dynamic=dynamic))
+    for length in (40, 41, 42):
+        attend(length)
+    assert len(mine.built) == builds
+
+
+def test_a_resized_call_is_still_validated():
+    gr.route(torch.ones(2, 1, 40), torch.ones(2, 8, 40))
+    with pytest.raises(gr.InvalidRequest, match="x has shape"):
+        gr.route(torch.ones(2, 1, 41), torch.ones(2, 8, 42))
+
+
+def test_a_size_that_was_tuned_keeps_its_winner(register):
+    slow = Plain(features=["batched", "strided"], dynamic=True, spoil=lambda *_: time.sleep(1e-3))
+    mine, x, w = register(slow), torch.ones(2, 1, 8), torch.ones(2, 42, 8)
+    with gr.autotune():
+        gr.route(x, w)
+    gr.route(x, w[:, :41])
+    assert mine.built[-1].n == 41
+    mine.calls.clear()
+    gr.route(x, w)
+    assert not mine.calls

@@ -5,6 +5,7 @@ from typing import Any
 from gemm_router.errors import InvalidRequest, summary
 from gemm_router.quant.qtensor import QTensor
 from gemm_router.routing.dispatch import fast_path
+from gemm_router.routing.dispatch.resizing import is_resizable, loose_key, resize
 from gemm_router.routing.key import Call, Options, make_key
 from gemm_router.routing.lru import LRU
 from gemm_router.routing.plan.plan import Plan
@@ -41,10 +42,15 @@ def look_up(
         if call.generation > _generation:  # the older plans can never be hit again
             _generation = call.generation
             clear()
-        plan, keep = make_plan(call, weight)
-        count_plan(plan)
-        if not keep:
-            return plan
-        plans.put(key, plan)
+        loose = loose_key(call)
+        similar = plans.get(loose) if loose else None
+        if not (plan := similar and resize(similar, call)):
+            plan, keep = make_plan(call, weight)
+            count_plan(plan)
+            if not keep:
+                return plan
+            plans.put(key, plan)
+            if loose and is_resizable(plan):
+                plans.put(loose, plan)
     fast_path.remember(plan, x, weight, extras, options, out, below_op)
     return plan

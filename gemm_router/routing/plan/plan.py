@@ -44,6 +44,18 @@ class Plan:
             and not choice.epilogue_pass
         )
 
+    def resized(self, call: Call, out_shape: tuple[int, ...]) -> "Plan":
+        """The same kernel for a call of another size, which its tactic must allow."""
+        assert self.choice is not None
+        plan, problem = Plan.__new__(Plan), self.choice.problem
+        for name in self.__slots__:
+            setattr(plan, name, getattr(self, name))
+        plan.call = call
+        if not self.choice.allocates:
+            host = runtime(problem.device.type)
+            plan.allocate = host.allocator(out_shape, problem.out_dtype, call.device)
+        return plan
+
 
 def empty_kernel(problem: Problem) -> Kernel:
     """The kernel where M, N or K is zero, so that no backend has to think of it."""

@@ -124,6 +124,16 @@ def test_a_row_or_two_in_the_multi_panel_gemv(isa, dtype, m, n, splits, activati
     close(got, expected(x, w, activation=activation))
 
 
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("n", "k", "splits"), [(64, 1, 1), (86, 45, 1), (150, 301, 2)])
+def test_a_transposed_weight_is_read_in_place_or_packed(isa, dtype, n, k, splits):
+    x, w = operands(20, n, k, dtype)
+    w = fenced(w.T.contiguous()).T
+    for m, glu in itertools.product([1, 2, 3, 7, 16, 20], [None, gr.SwiGLU()]):
+        close(run(isa, x[:m], w, splits, activation=glu), expected(x[:m], w, activation=glu))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("format", [None, *FORMATS])
 @pytest.mark.parametrize(("n", "k"), [(62, 16), (94, 79), (318, 615)])

@@ -47,6 +47,7 @@ struct Params {
   bool amx;                  // copied from the Isa
   bool grouped;              // whether `offsets` divides the rows of x among the matrices
   bool act_order;            // whether `g_idx` gives each value of K its group
+  bool dynamic;              // whether each call's tensors give N, K and the strides
   bool invariant;            // whether a row's bits must not depend on other rows or on threads
 
   bool packed() const { return layout == Layout::kPanels; }

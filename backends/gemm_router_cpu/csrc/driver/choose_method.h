@@ -6,6 +6,7 @@
 #include "decode/to_int16.h"
 #include "decode/to_int8.h"
 #include "isa/amx/tuning.h"
+#include "methods/axpy_gemv.h"
 #include "methods/dot_gemv.h"
 #include "methods/multi_panel_gemv.h"
 #include "methods/tiled.h"
@@ -128,8 +129,20 @@ const Method* choose_int16(const Params& p, const Operands& o, const MBlock& blo
 }
 #endif
 
+// Returns null unless the weight is dense and transposed, and the rows are few.
+const Method* axpy_method(const Params& p, const MBlock& block) {
+  const int bytes = info_of(p.weight).bits / 8;
+  if (p.packed() || p.invariant || block.rows > kTuning.axpy_gemv_rows || p.w_row_stride != bytes ||
+      p.w_k_stride == bytes)
+    return nullptr;
+  if (p.weight == WeightType::kF32) return &kMethod<AxpyGemv<FloatType::kF32>>;
+  if (p.weight == WeightType::kF16) return &kMethod<AxpyGemv<FloatType::kF16>>;
+  return p.weight == WeightType::kBF16 ? &kMethod<AxpyGemv<FloatType::kBF16>> : nullptr;
+}
+
 // Tries int8, bf16 and int16 arithmetic in that order, and falls back on f32.
 const Method* choose_method(const Params& p, const Operands& o, const MBlock& block) {
+  if (const Method* method = axpy_method(p, block)) return method;
   const bool unconstrained = !p.invariant && !p.act_order;
   const bool dot_gemv = unconstrained && !p.packed() && block.rows <= kTuning.dot_gemv.max_rows &&
                         p.w_k_stride == info_of(p.weight).bits / 8;

@@ -56,6 +56,8 @@ struct Tuning {
     int max_sums;  // vectors of sums, which limit how many rows of the weight it reads at once
   } dot_gemv;
 
+  int axpy_gemv_rows = 16;  // above this, packing a transposed weight pays
+
   struct MultiPanelGemv {
     bool enabled;
     int vectors[2];  // its width, for one row and for two

@@ -29,6 +29,30 @@ GEMM_INLINE U read_first(const char* from, Index count) {
   return Reader::read(padded);
 }
 
+// In each four lanes, gives the sums of a's two pairs and then those of b's.
+template <int... kLane>
+GEMM_INLINE F add_pairs(F a, F b, std::integer_sequence<int, kLane...>) {
+  return F{(kLane & 2 ? b : a)[(kLane & ~3) + kLane % 2 * 2]...} +
+         F{(kLane & 2 ? b : a)[(kLane & ~3) + kLane % 2 * 2 + 1]...};
+}
+
+typedef float Four __attribute__((vector_size(16)));
+
+// Gives sum_lanes of each, in half the instructions. With a short K they outnumber the products.
+GEMM_INLINE Four sum_lanes_of_four(const F (&values)[4]) {
+  constexpr std::make_integer_sequence<int, kLanes> kEach;
+  const F parts = add_pairs(add_pairs(values[0], values[1], kEach),
+                            add_pairs(values[2], values[3], kEach), kEach);
+  Four sums = {parts[0], parts[1], parts[2], parts[3]};
+  GEMM_UNROLL
+  for (int i = 4; i < kLanes; i += 4)
+    sums += Four{parts[i], parts[i + 1], parts[i + 2], parts[i + 3]};
+  return sums;
+}
+
+// Rows up to this many bytes, such as attention's keys, are too short to be streams of their own.
+constexpr int kShortRow = 512;
+
 // Computes sums[r][c] = dot(x[r], weight[c]) over `k` values, for R rows of x and `columns` rows of
 // the weight. x is packed as [vector][row].
 template <class Reader, int R>
@@ -40,19 +64,20 @@ __attribute__((noinline)) void dot_microkernel(const char* weight, Index stride,
   constexpr int kSets = R * W <= kTuning.tile.two_accumulators_up_to ? 2 : 1;
   constexpr int kPerLine = kCacheLine / (kValues * kBytes);  // vectors
   // Each of the W streams takes its own run of consecutive rows, so it reads contiguous memory.
-  const int per_stream = int(ceil_div(columns, W));
-  for (int c = 0; c < per_stream; ++c) {
+  // Short rows are taken in order, as one stream.
+  const bool in_order = k * kBytes <= kShortRow;
+  const int turns = int(ceil_div(columns, W)), apart = in_order ? 1 : turns;
+  const Index ahead = in_order ? 8 * W * stride : kTuning.prefetch.weight_bytes;
+  for (int turn = 0, c = 0; turn < turns; ++turn, c += in_order ? W : 1) {
     const char* rows[W];
     GEMM_UNROLL
-    for (int w = 0; w < W; ++w)
-      rows[w] = weight + std::min(c + w * per_stream, columns - 1) * stride;
+    for (int w = 0; w < W; ++w) rows[w] = weight + std::min(c + w * apart, columns - 1) * stride;
     F sum[kSets][R][W] = {};
     const std::uint32_t* x = x_start;
     Index i = 0;
     for (; i + kPerLine * kValues <= k; i += kPerLine * kValues) {
       GEMM_UNROLL
-      for (int w = 0; w < W; ++w)
-        prefetch_l2(Address(rows[w]) + i * kBytes + kTuning.prefetch.weight_bytes);
+      for (int w = 0; w < W; ++w) prefetch_l2(Address(rows[w]) + i * kBytes + ahead);
       GEMM_UNROLL
       for (int j = 0; j < kPerLine; ++j, x += R * kLanes) {
         U values[W];
@@ -68,12 +93,14 @@ __attribute__((noinline)) void dot_microkernel(const char* weight, Index stride,
       }
     }
     GEMM_UNROLL
-    for (int w = 0; w < W; ++w) {
+    for (int r = 0; r < R; ++r) {
+      F totals[4] = {};
       GEMM_UNROLL
-      for (int r = 0; r < R; ++r) {
-        F total = kSets > 1 ? sum[0][r][w] + sum[kSets - 1][r][w] : sum[0][r][w];
-        sums[r * pitch + std::min(c + w * per_stream, columns - 1)] = sum_lanes(total);
-      }
+      for (int w = 0; w < W; ++w)
+        totals[w] = kSets > 1 ? sum[0][r][w] + sum[kSets - 1][r][w] : sum[0][r][w];
+      const Four four = sum_lanes_of_four(totals);
+      GEMM_UNROLL
+      for (int w = 0; w < W; ++w) sums[r * pitch + std::min(c + w * apart, columns - 1)] = four[w];
     }
   }
 

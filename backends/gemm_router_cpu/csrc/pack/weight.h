@@ -91,6 +91,12 @@ class WeightMatrix {
       char* to = const_cast<char*>(block.vector(v));
       const char* from = rows ? row(column) : nullptr;
       int w = 0;
+      if constexpr (kWords >= 4) {  // a transposed dense weight has its columns side by side
+        const Index words = rows == kLanes && pitch == kSize ? row_bytes / 4 - first : 0;
+        for (; w < count && w + kLanes <= words; w += kLanes, prefetch())
+          for (int j = w; j < w + kLanes; ++j)
+            store(to + j * kWordPitch, word_of_columns(from + (first + j) * (4 / kSize) * stride));
+      }
       for (; w < count && w + kLanes <= whole; w += kLanes, prefetch())
         store_transposed(from + 4 * (first + w), pitch, to + w * kWordPitch);
       for (; w < count; w += kLanes) {  // at an edge, or from a weight whose K is strided
@@ -107,6 +113,14 @@ class WeightMatrix {
         store_transposed(square[0], sizeof(U), to + w * kWordPitch);
       }
     }
+  }
+
+  // One word of each of kLanes columns that lie side by side. load_bf16 only moves bits.
+  GEMM_INLINE U word_of_columns(const char* from) const {
+    prefetch_l2(Address(from) + kCacheLine),
+        prefetch_l2(Address(from) + p_.w_k_stride + kCacheLine);
+    if constexpr (kWords == 8) return load<U>(from);
+    return (U)load_bf16(from) >> 16 | (U)load_bf16(from + p_.w_k_stride);
   }
 
   static GEMM_INLINE void store_transposed(const char* from, Index pitch, char* to) {

@@ -29,7 +29,8 @@ struct Kernel {
   PyTypeObject* plain_type;
   PyCFunction plain_data_ptr;
 
-  // The last schedule. It holds until the thread count changes, unless the GEMM is grouped.
+  // The last schedule. It holds until the thread count or a size changes, unless the GEMM is
+  // grouped.
   long last_threads;
   Schedule last;
 };
@@ -98,6 +99,39 @@ bool read_operands(const Kernel& kernel, PyObject* const* call, Py_ssize_t count
   return true;
 }
 
+// Reads a tuple of three integers, and releases it.
+bool read_triple(PyObject* tuple, Index (&to)[3]) {
+  const bool fits = tuple && PyTuple_Check(tuple) && PyTuple_Size(tuple) == 3;
+  for (int i = 0; fits && i < 3; ++i) to[i] = PyLong_AsLongLong(PyTuple_GetItem(tuple, i));
+  if (tuple && !fits) PyErr_SetString(PyExc_ValueError, "an operand lacks three dimensions");
+  Py_XDECREF(tuple);
+  return !PyErr_Occurred();
+}
+
+// Takes N, K and the strides of a batched GEMM from its dense operands.
+bool read_sizes(Kernel& kernel, PyObject* x, PyObject* weight) {
+  static PyObject* const kShape = PyUnicode_InternFromString("shape");
+  static PyObject* const kStride = PyUnicode_InternFromString("stride");
+  if (!kShape || !kStride) return PyErr_NoMemory(), false;
+  Index shape[3], x_strides[3], w_strides[3];
+  if (!read_triple(PyObject_GetAttr(weight, kShape), shape) ||
+      !read_triple(PyObject_CallMethodObjArgs(x, kStride, nullptr), x_strides) ||
+      !read_triple(PyObject_CallMethodObjArgs(weight, kStride, nullptr), w_strides))
+    return false;
+  if (shape[1] < 1 || shape[2] < 1)
+    return PyErr_SetString(PyExc_ValueError, "the product is empty"), false;
+  Params& p = kernel.plan.params;
+  const Index size = bytes_of(p.x);
+  if (shape[1] != p.n || shape[2] != p.k || size * w_strides[2] != p.w_k_stride)
+    kernel.last_threads = 0;
+  p.bias_batch_stride = p.bias_batch_stride / p.n * shape[1];
+  p.n = shape[1], p.k = shape[2];
+  p.x_batch_stride = size * x_strides[0], p.x_row_stride = size * x_strides[1];
+  p.w_batch_stride = size * w_strides[0], p.w_row_stride = size * w_strides[1];
+  p.w_k_stride = size * w_strides[2];
+  return true;
+}
+
 // kernel(out, x, weight, extras)
 PyObject* run(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Kernel& kernel = *static_cast<Kernel*>(PyCapsule_GetPointer(self, nullptr));
@@ -109,10 +143,13 @@ PyObject* run(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Py_XDECREF(team);
   if (threads == -1 && PyErr_Occurred()) return nullptr;
 
-  const Params& p = plan.params;
+  // Another thread may call this kernel whenever Python runs, so the sizes are read last, and they
+  // and the schedule are copied.
+  if (plan.params.dynamic && !read_sizes(kernel, args[1], args[2])) return nullptr;
+  const Params p = plan.params;
   if (p.grouped || threads != kernel.last_threads)
     kernel.last = make_schedule(p, operands, int(threads)), kernel.last_threads = threads;
-  const Schedule s = kernel.last;  // copied before the GIL is released
+  const Schedule s = kernel.last;
   alignas(kCacheLine) char small[kStackScratch];
   char* scratch = small;
   PyObject* owner = nullptr;

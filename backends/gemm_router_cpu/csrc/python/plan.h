@@ -120,6 +120,7 @@ PyObject* make_plan(PyObject*, PyObject* args, PyObject* keywords) {
   fields.read("activation_arg2", p.activation_args[2]);
   fields.read("grouped", p.grouped);
   fields.read("act_order", p.act_order);
+  fields.read("dynamic", p.dynamic);
   fields.read("invariant", p.invariant);
   if (!fields.finish()) return nullptr;
 
