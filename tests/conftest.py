@@ -1,6 +1,7 @@
 import importlib
 import os
 import runpy
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import fork_server
 import gemm_router as gr
 from gemm_router import cli, errors
 from gemm_router.registry import registry
@@ -16,12 +18,16 @@ from paths import SUPPORT
 
 settings_module = importlib.import_module("gemm_router.settings")
 CORE = ("cpu", "torch")
-pytest_plugins = ["selection", "vllm_fixtures"]
+pytest_plugins = ["logs", "overheads", "selection", "vllm_fixtures"]
 HAS_GPU = torch.accelerator.is_available()
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(SUPPORT)]))
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its pool would import torch again
+# Most operands here are too small to repay waking a thread. Tests of threads ask for them.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 runpy.run_path(str(SUPPORT / "sitecustomize.py"))
+fork_server.install()
 
 
 def pytest_addoption(parser):
@@ -80,6 +86,18 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def threaded_kernels(monkeypatch):
+    """The `cpu` backend gets two threads, while torch, and so the reference, stays on one."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+
+
+@pytest.fixture
+def fresh_processes(monkeypatch):
+    """Python's subprocesses start from nothing, and not from the fork server."""
+    monkeypatch.setattr(subprocess, "Popen", fork_server.RealPopen)
 
 
 @pytest.fixture

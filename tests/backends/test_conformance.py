@@ -1,5 +1,7 @@
 """Every built-in backend passes the suite."""
 
+import pytest
+
 from gemm_router.testing import Conformance, all_cases
 from marks import slow_but
 
@@ -14,6 +16,7 @@ class TestTorch(Sampled):
     backend = "torch"
 
 
+@pytest.mark.usefixtures("threaded_kernels")
 class TestCpu(Sampled):
     backend = "cpu"
     seed = 1

@@ -257,7 +257,7 @@ def test_a_large_random_weight_is_what_the_problem_describes(monkeypatch, weight
 
 
 @pytest.mark.slow
-def test_the_check_of_a_large_weight_takes_little_memory():
+def test_the_check_of_a_large_weight_takes_little_memory(fresh_processes):
     """In a new process, whose heap has no room to spare. Zeros call for a second weight."""
     script = """
 import re, torch, gemm_router as gr

@@ -35,7 +35,7 @@ def assert_right():
     return gr.explain(x, w)
 
 
-def test_a_pass_is_stored_by_version(unproven, tmp_path):
+def test_a_pass_is_stored_by_version(unproven, tmp_path, fresh_processes):
     backend = unproven()
     assert assert_right().backend == "unproven"
     assert len(backend.processes()) == 2 and os.getpid() in backend.processes()

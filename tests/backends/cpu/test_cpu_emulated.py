@@ -63,6 +63,11 @@ def emulated():
     return backend
 
 
+@pytest.fixture(autouse=True)
+def two_threads(threaded_kernels):
+    """For the kernels alone, in place of this folder's fixture."""
+
+
 def unless_native(isa):
     native = isa in library.load().instruction_sets()
     return pytest.mark.skipif(native, reason="it runs on this machine, in the conformance suite")
