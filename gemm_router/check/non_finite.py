@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from gemm_router.backend import Kernel
-from gemm_router.check.operands import Operands, Segment, Source
-from gemm_router.check.reference import Expected, effective_x, reference
-from gemm_router.check.verify import Mismatch, check_spare_rows, run_guarded
+from gemm_router.check.operands import Operands, Source
+from gemm_router.check.reference import effective_x, reference
+from gemm_router.check.verify import Known, Mismatch, bits_of, check_spare_rows, run_guarded
 from gemm_router.spec.activations import DGLU, Activation
 from gemm_router.spec.problem import Problem
 
@@ -40,9 +40,7 @@ def _same(got: torch.Tensor, value: torch.Tensor, activation: Activation) -> tor
     return (got == value) | (got.isnan() & value.isnan())
 
 
-def _compare(
-    problem: Problem, operands: Operands, out: torch.Tensor, known: dict[Segment, Expected]
-) -> None:
+def _compare(problem: Problem, operands: Operands, out: torch.Tensor, known: Known) -> None:
     _, weight, extras, segments, twin = operands
     x = functools.cache(lambda: effective_x(problem, operands.x, weight, extras))
     out = out.reshape(len(twin), -1)
@@ -71,15 +69,19 @@ def check_non_finite(
     kernel: Kernel,
     source: Source,
     operands: Operands,
-    known: dict[int, dict[Segment, Expected]] | None = None,
+    earlier: dict[int, tuple[Known, set[bytes]]] | None = None,
 ) -> None:
     """Raise `Mismatch` unless the kernel keeps the rule. A quantized `x` is left alone.
 
-    `known` keeps the references for the next kernel that is given the same operands.
+    `earlier` keeps the references, and the outputs that passed, for the next kernel that is given
+    the same operands.
     """
-    known = {} if known is None else known
+    earlier = {} if earlier is None else earlier
     if isinstance(operands.x, torch.Tensor):
         rows = [row for _, start, stop, _ in operands.segments for row in range(start, stop)]
         for step, _ in enumerate(spoiled(operands.x, rows)):
             out = run_guarded(kernel, source, operands)
-            _compare(source.problem, operands, out, known.setdefault(step, {}))
+            known, right = earlier.setdefault(step, ({}, set()))
+            if (bits := bits_of(out)) not in right:
+                _compare(source.problem, operands, out, known)
+                right.add(bits)

@@ -19,8 +19,9 @@ _BAND = [_GUARD_VALUE] * _GUARD
 _HUGE = 2.0**100  # with terms this large, part of a sum may overflow where the whole would not
 _FAINT = 2.0**-6  # a sum smaller than this would hide behind the bias
 
+Known = dict[Segment, Expected]
 # What earlier checks with one weight expected. Operands are seeded, so rivals can share it.
-References = dict[Hashable, dict[Segment, Expected]]
+References = dict[Hashable, Known]
 
 
 class Mismatch(AssertionError):
@@ -39,6 +40,12 @@ def run_guarded(kernel: Kernel, source: Source, operands: Operands) -> torch.Ten
         if band.tolist() != _BAND:
             raise Mismatch(f"it wrote {side} its output")
     return out
+
+
+def bits_of(t: torch.Tensor) -> bytes:
+    """Its values, in a form that compares NaNs too, and far faster than `torch.equal` does."""
+    flat = t.detach().flatten().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    return flat.view(torch.uint8).numpy().tobytes()
 
 
 def allocating(kernel: Kernel) -> Kernel:
@@ -94,7 +101,7 @@ def compare(
     problem: Problem,
     operands: Operands,
     out: torch.Tensor,
-    known: dict[Segment, Expected] | None = None,
+    known: Known | None = None,
 ) -> bool:
     """Raise `Mismatch` if `out` is wrong. Returns whether the weight could show a fault."""
     _, weight, extras, segments, twin = operands

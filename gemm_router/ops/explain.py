@@ -26,6 +26,7 @@ from gemm_router.routing.trust.verdicts import PASSES, Trial, stored_verdict
 from gemm_router.spec.problem import Problem
 
 Source = Literal["pinned", "tuned", "priority"]
+_SIGNATURE = inspect.signature(route)
 
 
 class Ranked(NamedTuple):
@@ -90,7 +91,7 @@ def _look(t: Any) -> Any:
 
 def call_of(*args: Any, **kwargs: Any) -> Call:
     """The key that `route` would make of these arguments."""
-    bound = inspect.signature(route).bind(*args, **kwargs)
+    bound = _SIGNATURE.bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments | {"alpha": read_alpha(bound.arguments["alpha"])}
     x, weight, out = unwrapped(given["x"]), unwrapped(given["weight"]), given["out"]

@@ -11,13 +11,13 @@ import torch
 from gemm_router.device import Device, probe
 from gemm_router.ops.explain import call_of
 from gemm_router.quant.layouts import SWIZZLED_LAYOUT
-from gemm_router.quant.parts import describe_parts
+from gemm_router.quant.parts import describe_parts, plain_parts
 from gemm_router.quant.qtensor import QTensor
 from gemm_router.quant.quantize import quantize
 from gemm_router.routing.call.derive import derive
 from gemm_router.routing.key import Call
 from gemm_router.spec import activations as acts
-from gemm_router.spec.formats import ACT_QUANTS, DENSE, FORMATS, SWIZZLED, WHOLE
+from gemm_router.spec.formats import ACT_QUANTS, DENSE, FORMATS, SWIZZLED, WHOLE, count_blocks
 from gemm_router.spec.problem import Problem
 
 
@@ -58,37 +58,42 @@ class Case:
         text = " ".join([f"{self.m}x{self.n}x{self.k}", self.dtype, *words])
         return "-".join(text.translate(str.maketrans("", "", "(),'")).split())
 
-    def _dense(self, device: torch.device, *shape: int) -> torch.Tensor:
+    def _dense(self, *shape: int) -> torch.Tensor:
         *outer, rows, k = shape
         dtype = DENSE[self.dtype]
         if self.memory == "transposed":
-            return torch.zeros(*outer, k, rows, dtype=dtype, device=device).mT
+            return torch.zeros(*outer, k, rows, dtype=dtype, device="cpu").mT
         skip, pad = {"padded": (0, 64), "misaligned": (1, 1)}.get(self.memory, (0, 0))
-        return torch.zeros(*outer, rows, k + pad, dtype=dtype, device=device)[..., skip : skip + k]
+        return torch.zeros(*outer, rows, k + pad, dtype=dtype, device="cpu")[..., skip : skip + k]
 
-    def _weight(self, device: torch.device) -> torch.Tensor | QTensor:
-        stack = () if self.form == "plain" else (self.groups,)
-        weight = self._dense(device, *stack, self.n, self.k)
-        if self.format is None:
-            return weight
-        return self._with(quantize(weight, self.format, **dict(self.options)), self.parts)
-
-    def _with(self, plain: QTensor, names: tuple[str, ...]) -> QTensor:
-        *stack, rows, _ = plain.shape
-        device = plain.device
+    def _blank(
+        self, shape: tuple[int, ...], format: str, names: tuple[str, ...], **options: Any
+    ) -> QTensor:
+        """A key holds no values, so one quantized value tells all that the whole would."""
+        *stack, rows, k = shape
+        one = torch.zeros(*stack, 1, 1, dtype=DENSE[self.dtype], device="cpu")
+        of = quantize(one, format, **options)._operand
+        assert of.block is not None
+        of = of._replace(shape=shape, scale_shape=(*stack, *map(count_blocks, (rows, k), of.block)))
         extra = {
-            "g_idx": torch.zeros(self.k, dtype=torch.int32, device=device),
-            "input_scale": torch.ones(stack, dtype=torch.float32, device=device),
-            "global_scale": torch.ones(*stack, rows, 1, dtype=torch.float32, device=device),
+            "g_idx": ((k,), torch.int32),
+            "input_scale": (stack, torch.float32),
+            "global_scale": ((*stack, rows, 1), torch.float32),
         }
-        parts = {**plain.parts, **{name: extra[name] for name in names if name != SWIZZLED}}
-        spare, block = FORMATS[plain.format].codes.spare(self.k), plain._operand.block
-        made = QTensor(*describe_parts(plain.format, parts, spare=spare, block=block))
+        forms = plain_parts(of) | {name: extra[name] for name in names if name != SWIZZLED}
+        parts = {name: one.new_zeros(size, dtype=dtype) for name, (size, dtype) in forms.items()}
+        spare = FORMATS[format].codes.spare(k)
+        made = QTensor(*describe_parts(format, parts, spare=spare, block=of.block))
         return made._in_layout(SWIZZLED_LAYOUT) if SWIZZLED in names else made
+
+    def _weight(self) -> torch.Tensor | QTensor:
+        shape = (self.n, self.k) if self.form == "plain" else (self.groups, self.n, self.k)
+        if self.format is None:
+            return self._dense(*shape)
+        return self._blank(shape, self.format, self.parts, **dict(self.options))
 
     def call(self) -> Call:
         """The key of a call on the CPU that poses it."""
-        device = torch.device("cpu")
         rows = (self.groups, self.m) if self.form == "batched" else (self.m,)
         if self.memory == "stacked" and self.form == "plain":
             rows = (2, self.m)
@@ -96,7 +101,7 @@ class Case:
         out_shape = (*rows, acts.output_columns(self.activation, self.n))
 
         def blank(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-            return torch.zeros(shape, dtype=dtype, device=device)
+            return torch.zeros(shape, dtype=dtype, device="cpu")
 
         every = {
             "bias": blank(DENSE[self.dtype], self.n),
@@ -108,10 +113,10 @@ class Case:
             "row_scale": blank(torch.float32, *rows),
             "residual": blank(out_dtype, *out_shape),
         }
-        x = self._dense(device, *rows, self.k)
+        x = self._dense(*rows, self.k)
         return call_of(
-            self._with(quantize(x, self.x_format), self.x_parts) if self.x_format else x,
-            self._weight(device),
+            self._blank(tuple(x.shape), self.x_format, self.x_parts) if self.x_format else x,
+            self._weight(),
             activation=self.activation,
             offsets=blank(torch.int32, groups) if self.form == "grouped" else None,
             saved=blank(out_dtype, *out_shape) if isinstance(self.activation, acts.DGLU) else None,

@@ -1,36 +1,34 @@
 """Holds one backend to the reference, and to the promises that its tactics make."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Self
 
 import torch
 
 from gemm_router.backend import Backend
 from gemm_router.check.non_finite import check_non_finite
-from gemm_router.check.operands import Operands, Segment, Source
+from gemm_router.check.operands import Operands, Source
 from gemm_router.check.passes import check_pass
-from gemm_router.check.reference import Expected
-from gemm_router.check.verify import Mismatch, allocating, compare, run_guarded
+from gemm_router.check.verify import Known, Mismatch, allocating, bits_of, compare, run_guarded
 from gemm_router.device import Device, probe
 from gemm_router.errors import Unsupported
 from gemm_router.quant.layouts import PLAIN_LAYOUT, SWIZZLED_LAYOUT, Layout, known_layouts
+from gemm_router.quant.qtensor import QTensor
 from gemm_router.registry import Entry, entry_of
 from gemm_router.routing.choices import Choice, ask, offers
 from gemm_router.routing.plan.products import assemble
-from gemm_router.spec.formats import can_swizzle
-from gemm_router.spec.problem import Problem
+from gemm_router.spec.formats import PLAIN, Operand, can_swizzle
+from gemm_router.spec.problem import Problem, dense_strides
 from gemm_router.testing.cases import Case
 
 _BY_ROW = ("row_scale", "residual", "saved")
 
 
-def _bits(t: torch.Tensor) -> torch.Tensor:
-    return t.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-
-
-def _input_bits(operands: Operands) -> list[torch.Tensor]:
-    return [_bits(t) for t in operands.tensors()]
+def _input_bits(operands: Operands) -> list[bytes]:
+    return [bits_of(t) for t in operands.tensors()]
 
 
 def _in_layout(problem: Problem, layout: Layout) -> Problem:
@@ -47,7 +45,7 @@ def in_each_layout(entry: Entry, problem: Problem) -> Iterator[Problem]:
     swizzles = can_swizzle(problem.weight)
     yield problem
     for layout in (*[SWIZZLED_LAYOUT] * swizzles, *entry.backend.layouts):
-        if problem.weight.layout == PLAIN_LAYOUT.name:
+        if problem.weight.layout == PLAIN:
             yield _in_layout(problem, layout)
 
 
@@ -112,33 +110,73 @@ def _check_row_alone(choice: Choice, operands: Operands, out: torch.Tensor) -> N
     single = torch.empty_like(cut(out))
     mine = extras._replace(**{name: cut(getattr(extras, name)) for name in names})
     assemble(alone)(single, cut(x), weight, mine)
-    if not torch.equal(_bits(single), _bits(out[last])):
+    if bits_of(single) != bits_of(out[last]):
         raise Mismatch("it promises batch invariance, and a row alone has other bits")
 
 
 class Sample:
-    """Seeded operands, and their references once a tactic has needed them."""
+    """Seeded operands. It keeps their references, and the outputs that have matched those."""
 
     def __init__(self, problem: Problem, seed: int) -> None:
         self.source = Source(problem, seed)
         self.operands = self.source.operands(self.source.weight())
-        self.expected: dict[Segment, Expected] = {}
-        self.expected_non_finite: dict[int, dict[Segment, Expected]] = {}
         self._bits = _input_bits(self.operands)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._expected: Known = {}
+        self._right: set[bytes] = set()
+        self.non_finite: dict[int, tuple[Known, set[bytes]]] = {}
+
+    def packed(self, problem: Problem) -> Self:
+        """The same operands in the problem's layout. If that loses nothing, they share the rest."""
+        weight, other = self.operands.weight, copy.copy(self)
+        plain = weight if isinstance(weight, QTensor) else QTensor._dense(weight)
+        packed = plain._in_layout(known_layouts[problem.weight.layout])
+        other.source, other.operands = Source(problem, 0), self.operands._replace(weight=packed)
+        other._bits = _input_bits(other.operands)
+        unpacked = packed._in_layout(PLAIN_LAYOUT).parts
+        if any(bits_of(part) != bits_of(unpacked[name]) for name, part in plain.parts.items()):
+            other._forget()
+        return other
+
+    def check(self, out: torch.Tensor) -> None:
+        """Raise `Mismatch` if the output is wrong."""
+        if (bits := bits_of(out)) not in self._right:
+            compare(self.source.problem, self.operands, out, self._expected)
+            if out.isnan().any():
+                raise Mismatch("it left NaN in its output")
+            self._right.add(bits)
 
     def check_unchanged(self) -> None:
         """Raise `Mismatch` if a kernel wrote to the operands."""
-        if not all(map(torch.equal, self._bits, _input_bits(self.operands))):
+        if self._bits != _input_bits(self.operands):
             raise Mismatch("it changed an input")
 
 
-def shared_samples() -> Callable[[Problem, int], Sample]:
-    """Lets the tactics of one case share samples, which cost far more than running a kernel."""
-    return functools.cache(Sample)
+Samples = Callable[[Problem, int], Sample]
+
+
+def shared_samples(plain: Samples | None = None) -> Samples:
+    """Lets the tactics and layouts of one case share samples, which cost far more than a kernel.
+
+    `plain` gives those in the plain layout, where they are shared more widely still.
+    """
+    in_plain = plain or functools.cache(Sample)
+
+    @functools.cache
+    def sample(problem: Problem, seed: int) -> Sample:
+        if (of := problem.weight).layout == PLAIN:
+            return in_plain(problem, seed)
+        dense = Operand(of.format, of.shape, strides=dense_strides(of.shape))
+        weight = of._replace(layout=PLAIN) if of.quantized else dense
+        return in_plain(replace(problem, weight=weight), seed).packed(problem)
+
+    return sample
 
 
 @torch.no_grad()
-def run_choice(choice: Choice, samples: Callable[[Problem, int], Sample] = Sample) -> bool:
+def run_choice(choice: Choice, samples: Samples = Sample) -> bool:
     """Raise `Mismatch` if the tactic is wrong. Returns False if packing or building refuses."""
     problem, kernel = choice.problem, None
     # A second set of operands, at new addresses, finds a kernel that kept anything of the first.
@@ -151,13 +189,11 @@ def run_choice(choice: Choice, samples: Callable[[Problem, int], Sample] = Sampl
         source, operands = sample.source, sample.operands
         makes = choice.allocates and seed == 0
         out = run_guarded(allocating(kernel) if makes else kernel, source, operands)
-        compare(problem, operands, out, sample.expected)
-        if out.isnan().any():
-            raise Mismatch("it left NaN in its output")
+        sample.check(out)
         sample.check_unchanged()
     assert kernel is not None
-    if choice.tactic.deterministic and not torch.equal(
-        _bits(out), _bits(run_guarded(kernel, source, operands))
+    if choice.tactic.deterministic and bits_of(out) != bits_of(
+        run_guarded(kernel, source, operands)
     ):
         raise Mismatch("it promises determinism, and a second call gave other bits")
     if choice.tactic.batch_invariant and not choice.epilogue_pass:
@@ -167,8 +203,8 @@ def run_choice(choice: Choice, samples: Callable[[Problem, int], Sample] = Sampl
     if in_place and residual is not None and residual.dtype == out.dtype:
         shared = source.empty(out.numel(), out.dtype).view(out.shape).copy_(residual)
         kernel(shared, operands.x, operands.weight, operands.extras._replace(residual=shared))
-        compare(problem, operands, shared, sample.expected)
-    check_non_finite(kernel, source, operands, sample.expected_non_finite)
+        sample.check(shared)
+    check_non_finite(kernel, source, operands, sample.non_finite)
     sample.check_unchanged()  # or the next tactic would be blamed
     return True
 

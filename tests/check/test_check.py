@@ -250,7 +250,7 @@ def test_a_large_random_weight_is_what_the_problem_describes(monkeypatch, weight
     problem = case.problem()
     made = gemm_router.check.operands.Source(problem, seed=0).weight()
     if isinstance(made, gr.QTensor):
-        assert made._forms == case._weight(torch.device("cpu"))._forms
+        assert made._forms == case._weight()._forms
     else:
         assert made.stride() == problem.weight.strides
     assert 0.7 < values(made).std() * 160**0.5 < 1.4 and run_case("torch", case)

@@ -85,10 +85,8 @@ def test_conformance_on_cpu_tensors(name, monkeypatch, plain_samples):
     ran, wrong = collections.Counter(), []
     with playing(name, monkeypatch):
         for case in cases(name):
-            own_samples = suite.shared_samples()
+            samples = suite.shared_samples(plain_samples)
             for choice in real_choices(case, "cpu"):
-                is_plain = choice.problem.weight.layout == "plain"
-                samples = plain_samples if is_plain else own_samples
                 try:
                     ran[choice.tactic.name] += suite.run_choice(choice, samples)
                 except (AssertionError, RuntimeError) as error:
