@@ -40,6 +40,7 @@ class Panels(gr.Layout):
     """See the module."""
 
     name = "cpu-panels-1"
+    panel_rows = PANEL
 
     def empty(self, shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
         return memory.empty(shape, like)

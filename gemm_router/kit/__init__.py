@@ -8,6 +8,7 @@ from gemm_router.kit.libraries import loaded_library, package_file
 from gemm_router.quant.layouts import swizzle
 from gemm_router.quant.qtensor import decoded_rows, wrap_parts
 from gemm_router.quant.quantize import quantize_activations
+from gemm_router.quant.rows import take_rows
 from gemm_router.spec import formats
 from gemm_router.spec.epilogue import apply_epilogue, row_groups
 from gemm_router.spec.problem import bucket
@@ -30,5 +31,6 @@ __all__ = [
     "row_groups",
     "stream_getter",
     "swizzle",
+    "take_rows",
     "wrap_parts",
 ]

@@ -18,9 +18,13 @@ class Layout:
 
     Both methods see one `[N, K]` matrix; the router stacks the parts of experts. A dense matrix
     has one plain part, `data`. `name` carries a version: change it with the arrangement.
+
+    Set `panel_rows` if the first dimension of every part counts runs of that many rows, wherever
+    each row has scales of its own. Single rows can then be read without unpacking the others.
     """
 
     name: str
+    panel_rows: int | None = None
 
     def pack(self, weight: Operand, parts: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """New, contiguous parts from the plain ones. Raise `Unsupported` to decline."""
@@ -51,6 +55,7 @@ class Layout:
 
 class _Plain(Layout):
     name = PLAIN
+    panel_rows = 1
 
     def pack(self, weight: Operand, parts: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return dict(parts)

@@ -16,6 +16,7 @@ from gemm_router_checkpoints.schemes import Scheme
 from gemm_router_checkpoints.weights import read_whole_weight
 from gemm_router_transformers import recognition, stacking
 from gemm_router_transformers.placement import Place, Placement
+from gemm_router_transformers.ties import untie_stored
 
 OWN = "gemm_router"
 _DENSE = ("F64", "F32", "F16", "BF16")
@@ -38,6 +39,7 @@ class Checkpoint:
 
     `weights` has the quantized parameters, by the model's names for them. `stacks` has the dense
     ones whose experts are stored one by one, where transformers has no rule to stack them.
+    `shared` has those that are not stored, since they are tied to one of `weights`.
     """
 
     def __init__(self, files: Sequence[str], source: Mapping[str, Any] | None) -> None:
@@ -45,6 +47,7 @@ class Checkpoint:
         self.scheme = self._config.method if self._config else OWN
         self.weights: dict[str, list[Piece]] = {}
         self.stacks: dict[str, list[Piece]] = {}
+        self.shared: dict[str, str] = {}
         self._interleaved: set[str] = set()
         self._files: dict[str, Any] = {}
         if not files or not all(str(file).endswith(".safetensors") for file in files):
@@ -108,7 +111,9 @@ class Checkpoint:
             warn_of_unknown(self.scheme, self._config.unknown)
         modules = dict(model.named_modules(remove_duplicate=False))
         for target in self.weights:
-            self._require_holder(model, modules[target.rpartition(".")[0]], target)
+            self._require_holder(modules[target.rpartition(".")[0]], target)
+        present = set(map(placement.renamed, self._files.keys() - claimed))
+        self.shared = untie_stored(model, self.weights, present)
         for key in sorted(self._files.keys() - claimed):
             if self._claim_other(key, placement, modules):
                 claimed.add(key)
@@ -160,14 +165,13 @@ class Checkpoint:
             raise self.refusal(f"the entry {suffix!r} is unknown, and cannot be ignored", owner)
         return False
 
-    def _require_holder(self, model: Any, module: nn.Module, target: str) -> None:
-        if not (isinstance(module, recognition.LINEAR) or recognition.experts_layout(module)):
+    def _require_holder(self, module: nn.Module, target: str) -> None:
+        holders = (*recognition.LINEAR, nn.Embedding)
+        if not (isinstance(module, holders) or recognition.experts_layout(module)):
             kind = (
                 "unknown experts" if recognition.looks_like_experts(module) else "no linear layer"
             )
             raise self.refusal(f"it is quantized, and {type(module).__name__} is {kind}", target)
-        if target in {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}:
-            raise self.refusal("it is quantized, and the config ties it to another weight", target)
 
     def _entries(self, piece: Piece) -> dict[str, torch.Tensor]:
         return {suffix: self._files[key].get_tensor(key) for suffix, key in piece.keys.items()}

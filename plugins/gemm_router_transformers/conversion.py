@@ -1,8 +1,8 @@
 """Walks a model, and builds a routed replacement for each layer that it recognises."""
 
-import collections
 import fnmatch
-from collections.abc import Callable, Collection, Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,23 +10,15 @@ from torch import nn
 from transformers import PreTrainedModel, pytorch_utils
 
 import gemm_router as gr
-from gemm_router_transformers import layers, recognition
+from gemm_router_transformers import embedding, layers, recognition
 from gemm_router_transformers.checkpoint import Checkpoint
+from gemm_router_transformers.config import DENSE_FORMATS, GemmRouterConfig
 from gemm_router_transformers.report import Report
+from gemm_router_transformers.streaming import DenseWeights
+from gemm_router_transformers.ties import tied_groups
 from gemm_router_transformers.usage import uses
 
 _KEPT = ("weight", "bias", "in_features", "out_features", "num_experts", "training")
-
-
-def _tied(model: Any) -> set[str]:
-    """The parameters that share their memory now, or that `tie_weights` would make share it."""
-    places = collections.defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if type(parameter) is nn.Parameter and not parameter.is_meta:
-            places[parameter.device, parameter.data_ptr()].append(name)
-    declared = model.get_expanded_tied_weights_keys(all_submodels=True)
-    shared = {name for names in places.values() if len(names) > 1 for name in names}
-    return shared | {*declared, *declared.values()}
 
 
 def _recorders(model: Any) -> Iterator[tuple[type, str]]:
@@ -39,22 +31,44 @@ def _recorders(model: Any) -> Iterator[tuple[type, str]]:
                         yield kind, (getattr(spec, "layer_name", None) or "").strip(".")
 
 
+def _head(model: Any) -> str:
+    layer = model.get_output_embeddings()
+    for name, module in model.named_modules():
+        if module is layer and isinstance(layer, nn.Linear):
+            return name
+    raise gr.InvalidRequest(f"head has no use: {type(model).__name__} has no linear output layer")
+
+
 class Conversion:
     """One pass over a model. It changes nothing itself: the caller installs what `swaps` gives."""
 
     def __init__(
         self,
         model: Any,
-        skip: Collection[str] = (),
-        act_quant: str | None = None,
-        quantize: Callable[[torch.Tensor], gr.QTensor] | None = None,
+        config: GemmRouterConfig,
         checkpoint: Checkpoint | None = None,
+        unread: DenseWeights | None = None,
     ) -> None:
         self.report = Report()
-        self._model, self._skip, self._act_quant = model, skip, act_quant
-        self._quantize, self._checkpoint = quantize, checkpoint
-        self._stored = checkpoint.weights if checkpoint else {}
-        self._tied, self._recorders = _tied(model), set(_recorders(model))
+        self._model, self._config, self._checkpoint, self._unread = (
+            model,
+            config,
+            checkpoint,
+            unread,
+        )
+        self._skip, self._act_quant, self._quantize = (
+            config.skip,
+            config.act_quant,
+            config.quantizer(),
+        )
+        shared = checkpoint.shared if checkpoint else {}
+        self._stored = {*checkpoint.weights, *shared} if checkpoint else set()
+        self._tied, self._recorders = (
+            tied_groups(model, self._stored, shared),
+            set(_recorders(model)),
+        )
+        self._head = None if config.head is None else f"{_head(model)}.weight"
+        self._ahead: dict[str, nn.Module] = {}  # built with a layer that they are tied to
 
     def swaps(self, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
         """Each replacement with its name. No reference to a replaced module is kept."""
@@ -74,7 +88,11 @@ class Conversion:
     def _replacement(self, name: str) -> nn.Module | None:
         module = self._model.get_submodule(name)
         build: Callable[[str, Any], nn.Module]
-        if isinstance(module, recognition.LINEAR) and not isinstance(module, gr.Linear):
+        if name in self._ahead:
+            return self._ahead.pop(name)
+        if self._is_table(name, module):
+            build, reasons = self._table, self.report.left
+        elif isinstance(module, recognition.LINEAR) and not isinstance(module, gr.Linear):
             build, reasons = self._linear, self.report.left
         elif recognition.looks_like_experts(module):
             build, reasons = self._experts, self.report.left
@@ -82,11 +100,15 @@ class Conversion:
             build, reasons = self._mlp, self.report.unfused
         else:
             return None
+        if self._unread:
+            self._unread.restore(name)
         try:
             return build(name, module)
         except gr.Unsupported as reason:
             if self._checkpoint and reasons is self.report.left and self._is_stored(name):
                 raise self._checkpoint.refusal(f"it cannot stay quantized: {reason}") from None
+            if build == self._table:
+                raise gr.InvalidRequest(f"head={self._config.head!r}: {reason}") from None
             reasons[name] = str(reason)
             return None
 
@@ -129,14 +151,19 @@ class Conversion:
         for parameter in layer.parameters():
             recognition.require_ordinary(parameter)
 
+    def _why_read(self, name: str) -> str | None:
+        for kind in map(type, self._above(name)):
+            if (name.rpartition(".")[2], "weight") in uses(kind).attributes:
+                return f"{kind.__name__} reads its weight"
+        return None
+
     def _why_plain(self, name: str) -> str | None:
         """Why a linear layer's weight must stay the parameter that it is."""
         if f"{name}.weight" in self._tied:
             return "its weight is tied"
+        if reason := self._why_read(name):
+            return reason
         own, above = name.rpartition(".")[2], self._above(name)
-        for kind in map(type, above):
-            if (own, "weight") in uses(kind).attributes:
-                return f"{kind.__name__} reads its weight"
         if "experts" in above[-1]._modules and own in ("gate", "router"):
             return None if self._is_stored(name) else "it chooses the experts"
         return None
@@ -167,6 +194,60 @@ class Conversion:
             routed = self._routed(weight, layer.bias, kind=layers.Conv1D if turned else gr.Linear)
         self.report.linear.append(name)
         return routed
+
+    def _is_table(self, name: str, module: nn.Module) -> bool:
+        """Whether its weight has a row for each token, and is to be a `QTensor`."""
+        if not isinstance(module, nn.Linear | nn.Embedding):
+            return False
+        key = f"{name}.weight"
+        stored = key in self._stored and (key in self._tied or isinstance(module, nn.Embedding))
+        return stored or self._head in self._tied.get(key, [key])
+
+    def _table_weight(self, keys: list[str], stock: torch.Tensor) -> layers.Weight:
+        head = self._config.head if self._head in keys else None
+        if self._checkpoint and (stored := [k for k in keys if k in self._checkpoint.weights]):
+            weight = self._checkpoint.read(stored[0], stock.shape, False).to(self._model.device)
+            if head not in (None, weight.format):
+                raise gr.InvalidRequest(f"head={head!r}: it is already stored as {weight.format}")
+            return weight
+        if quantize := self._config.head_quantizer():
+            return quantize(stock)
+        gr.require(DENSE_FORMATS[str(head)] == stock.dtype, f"the model is {stock.dtype}")
+        return stock.detach()
+
+    def _table(self, name: str, module: Any) -> nn.Module:
+        """An output layer or an embedding. All that are tied to it share its one `QTensor`."""
+        keys = self._tied.get(f"{name}.weight", [f"{name}.weight"])
+        embeddings, outputs = {}, {}
+        for key in keys:
+            owner, _, part = key.rpartition(".")
+            one = self._model.get_submodule(owner)
+            known = part == "weight" and isinstance(one, nn.Linear | nn.Embedding)
+            gr.require(known, f"it is tied to {key}, which is no embedding's weight")
+            if reason := self._why_read(owner):
+                raise gr.Unsupported(reason)
+            if isinstance(one, nn.Linear):
+                self._require_linear(owner, one)
+                outputs[owner] = one
+            else:
+                self._require_wanted(owner, one)
+                embedding.require_plain_look_up(one)
+                embeddings[owner] = one
+        gr.require(len(outputs) < 2, f"{' and '.join(outputs)} are tied to each other")
+        weight = self._table_weight(keys, module.weight)
+        bias = next((layer.bias for layer in outputs.values()), None)
+        holder = self._routed(weight, bias) if outputs else None
+        if holder is None or (embeddings and holder.weight.layout.panel_rows is None):
+            # From any other layout, each look-up would wait for the device and unpack many rows.
+            plain = functools.partial(gr.Linear, pack=False)
+            holder = self._routed(
+                gr.QTensor.cat([holder.weight]) if holder else weight, bias, kind=plain
+            )
+        self._ahead |= dict.fromkeys(outputs, holder)
+        self._ahead |= {n: embedding.routed_embedding(m, holder) for n, m in embeddings.items()}
+        self.report.linear += outputs
+        self.report.embeddings += embeddings
+        return self._ahead.pop(name)
 
     def _mlp(self, name: str, module: Any) -> nn.Module:
         self._require_wanted(name, module)
@@ -219,3 +300,10 @@ class Conversion:
         self.report.experts.append(name)
         kind = layers.Llama4Experts if recognition.is_llama4_experts(module) else layers.Experts
         return kind(first, down, layout.transposed, self._act_quant if quantized else None)
+
+
+def finish(model: Any, report: Report) -> None:
+    """The last step of every conversion, once the replacements are in place."""
+    model.router_report = report
+    if report.embeddings:
+        model.register_state_dict_post_hook(embedding.share_tied_entries)

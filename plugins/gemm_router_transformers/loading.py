@@ -1,10 +1,9 @@
 """`load`: the one entry point."""
 
 import copy
-import functools
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,10 @@ from transformers.utils import cached_file
 import gemm_router as gr
 from gemm_router_checkpoints.config import method_of
 from gemm_router_transformers.checkpoint import OWN
-from gemm_router_transformers.conversion import Conversion
-from gemm_router_transformers.quantizer import RouterConfig, mark_quantized
+from gemm_router_transformers.config import QUANTIZE_OPTIONS, GemmRouterConfig
+from gemm_router_transformers.conversion import Conversion, finish
+from gemm_router_transformers.quantizer import RouterQuantizer, may_spread
 
-_QUANTIZE_OPTIONS = ("group_size", "symmetric", "per")
 _FILE_OPTIONS = (
     "cache_dir",
     "force_download",
@@ -39,6 +38,7 @@ def load(
     *,
     skip: Collection[str] = (),
     act_quant: str | None = None,
+    head: str | None = None,
     model_class: Any = None,
     **kwargs: Any,
 ) -> Any:
@@ -47,11 +47,14 @@ def load(
     Its `router_report` is a `Report` of what was converted, what was left, and why.
 
     Args:
-        name_or_model: A name on the Hugging Face hub, a folder, or a loaded model. A model is
-            converted in place and returned; if this raises, it is as it was.
+        name_or_model: A name on the Hugging Face hub, a folder, or a loaded model, which may be
+            inside another module, such as a `SentenceTransformer`. A model is converted in place
+            and returned; if this raises, it is as it was.
         quantize: A format for the weights of a model that is not quantized yet.
         skip: Names or shell patterns of layers to leave, or of any module above them.
         act_quant: A format to round the input of each quantized layer to.
+        head: The output layer's format. `"bf16"`, `"f16"` and `"f32"` only pack it. If it is tied
+            to the embedding, it is held once, and the embedding reads its rows.
         model_class: The class or auto class to load with, if not the one that the config names.
         **kwargs: `group_size`, `symmetric` and `per` go to `gr.quantize`, and the rest to
             `from_pretrained`.
@@ -59,50 +62,65 @@ def load(
     Raises:
         InvalidRequest: An argument is wrong, or the checkpoint cannot be read as it is.
     """
-    skip = [skip] if isinstance(skip, str) else skip
-    if not isinstance(skip, Collection) or not all(isinstance(name, str) for name in skip):
-        raise gr.InvalidRequest(f"skip={skip!r} is not a list of names")
-    options = {name: kwargs.pop(name) for name in _QUANTIZE_OPTIONS if name in kwargs}
-    shrink = None
-    if quantize is not None:
-        shrink = functools.partial(gr.quantize, format=quantize, **options)
-        # Bad options fail here, before the long part.
-        gr.quantize(torch.zeros(1, 32, dtype=torch.float32, device="cpu"), quantize, **options)
-    elif options:
-        raise gr.InvalidRequest(f"{', '.join(options)} needs quantize=")
-
-    model: Any = name_or_model
-    if isinstance(name_or_model, str | os.PathLike):
-        name = os.fspath(name_or_model)
-        config, kwargs = _read_config(name, kwargs)
-        if (settings := _quantization(name, config, kwargs)) is not None:
-            kwargs["quantization_config"] = _router_config(settings, quantize, skip, act_quant)
-        else:
-            _require_quantized(quantize, act_quant)
-        model, loaded = (model_class or _class_for(config)).from_pretrained(
-            name, config=config, output_loading_info=True, **kwargs
-        )
-        if settings is not None:
-            return model
-        _require_dense(loaded["unexpected_keys"])
-    else:
+    options = {name: kwargs.pop(name) for name in QUANTIZE_OPTIONS if name in kwargs}
+    wanted = GemmRouterConfig(quantize, skip=skip, act_quant=act_quant, head=head, **options)
+    if not isinstance(name_or_model, str | os.PathLike):
+        model = _transformer_in(name_or_model)
         _require_convertible(model, [*kwargs, "model_class"] if model_class else kwargs)
-        _require_quantized(quantize, act_quant)
+        wanted.require_dense_source()
+        conversion = Conversion(model, wanted)
+        # The caller's model changes only once nothing can fail.
+        _install(model, wanted, list(conversion.swaps()), conversion)
+        vars(name_or_model)["router_report"] = conversion.report
+        return name_or_model
 
-    conversion = Conversion(model, skip, act_quant, shrink)
-    # The caller's model changes only once nothing can fail. Ours frees each old layer at once.
-    swaps = list(conversion.swaps()) if model is name_or_model else conversion.swaps()
-    for name, layer in swaps:
-        model.set_submodule(name, layer)
-    model.router_report = conversion.report
-    if quantize is not None:
-        mark_quantized(model, act_quant)
+    name = os.fspath(name_or_model)
+    config, kwargs = _read_config(name, kwargs)
+    if (settings := _quantization(name, config, kwargs)) is not None:
+        _describe_checkpoint(wanted, settings)
+    else:
+        wanted.require_dense_source()
+    if wanted.stored or (wanted.rounds and not may_spread(kwargs.get("device_map"))):
+        kwargs["quantization_config"] = wanted
+    model, loaded = (model_class or _class_for(config)).from_pretrained(
+        name, config=config, output_loading_info=True, **kwargs
+    )
+    if not wanted.stored:
+        _require_dense(loaded["unexpected_keys"])
+    if "quantization_config" not in kwargs:
+        conversion = Conversion(model, wanted)
+        _install(model, wanted, conversion.swaps(), conversion)  # frees each old layer at once
     return model
 
 
-def _require_quantized(quantize: str | None, act_quant: str | None) -> None:
-    if act_quant is not None and quantize is None:
-        raise gr.InvalidRequest("act_quant needs quantize=, or a quantized checkpoint")
+def _install(
+    model: Any,
+    wanted: GemmRouterConfig,
+    swaps: Iterable[tuple[str, torch.nn.Module]],
+    conversion: Conversion,
+) -> None:
+    for name, layer in swaps:
+        model.set_submodule(name, layer)
+    if wanted.rounds:
+        RouterQuantizer(wanted).mark(model)
+    finish(model, conversion.report)
+
+
+def _transformer_in(given: object) -> Any:
+    """The one transformers model that `given` is or holds."""
+
+    def outermost(module: object) -> list[object]:
+        if isinstance(module, transformers.PreTrainedModel):
+            return [module]
+        children = module.children() if isinstance(module, torch.nn.Module) else ()
+        return [found for child in children for found in outermost(child)]
+
+    found, kind = list(dict.fromkeys(outermost(given))), type(given).__name__
+    if not found:
+        raise gr.InvalidRequest(f"load takes a name, a folder or a transformers model, got {kind}")
+    if len(found) > 1:
+        raise gr.InvalidRequest(f"{kind} holds {len(found)} transformers models; load each in turn")
+    return found[0]
 
 
 def _require_dense(unread: Collection[str]) -> None:
@@ -121,10 +139,6 @@ def _as_dict(settings: Any) -> dict[str, Any]:
 
 
 def _require_convertible(model: Any, unused: Collection[str]) -> None:
-    if not isinstance(model, transformers.PreTrainedModel):
-        raise gr.InvalidRequest(
-            f"load takes a name, a folder or a transformers model, got {type(model).__name__}"
-        )
     if unused:
         raise gr.InvalidRequest(f"{', '.join(unused)} has no use: the model is already loaded")
     if hasattr(model, "router_report"):
@@ -179,17 +193,17 @@ def _quantization(name: str, config: Any, kwargs: dict[str, Any]) -> dict[str, A
         raise gr.InvalidRequest(f"{marker} is damaged: {error}") from None
 
 
-def _router_config(
-    settings: dict[str, Any], quantize: str | None, skip: Collection[str], act_quant: str | None
-) -> RouterConfig:
-    scheme = method_of(settings)
-    if quantize is not None:
-        raise gr.InvalidRequest(f"quantize={quantize!r}: it is already a {scheme} checkpoint")
-    if scheme == OWN:
-        return RouterConfig(
-            act_quant=act_quant or RouterConfig.from_dict(settings).act_quant, skip=skip
+def _describe_checkpoint(wanted: GemmRouterConfig, settings: dict[str, Any]) -> None:
+    scheme, wanted.stored = method_of(settings), True
+    if wanted.quantize is not None:
+        raise gr.InvalidRequest(
+            f"quantize={wanted.quantize!r}: it is already a {scheme} checkpoint"
         )
-    return RouterConfig(act_quant=act_quant, source=settings, skip=skip)
+    if scheme == OWN:
+        saved = GemmRouterConfig.from_dict(settings)
+        wanted.act_quant, wanted.unknown = wanted.act_quant or saved.act_quant, saved.unknown
+    else:
+        wanted.source = settings
 
 
 def _class_for(config: Any) -> Any:

@@ -1,82 +1,78 @@
 """The quantizer that transformers calls to load and to save a model with quantized weights."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.utils.logging import tqdm
 
 import gemm_router as gr
 from gemm_router_checkpoints.config import warn_of_unknown
 from gemm_router_transformers import recognition
 from gemm_router_transformers.checkpoint import OWN, Checkpoint
 from gemm_router_transformers.completeness import require_complete
-from gemm_router_transformers.conversion import Conversion
+from gemm_router_transformers.config import GemmRouterConfig
+from gemm_router_transformers.conversion import Conversion, finish
+from gemm_router_transformers.streaming import DenseWeights
 
-VERSION = 1
+RouterConfig = GemmRouterConfig  # an earlier release's pickles look for it here
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
-@register_quantization_config(OWN)
-class RouterConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """The `quantization_config` of a saved model.
-
-    `source` and `skip` serve one load and are not saved. `source` is the config of a checkpoint
-    that another tool wrote, since a built-in quantizer's name cannot be taken over.
-    """
-
-    def __init__(
-        self,
-        version: int = VERSION,
-        act_quant: str | None = None,
-        source: Mapping[str, Any] | None = None,
-        skip: Collection[str] = (),
-    ) -> None:
-        self.quant_method, self.version, self.act_quant = OWN, version, act_quant
-        self.source, self.skip = source, skip
-
-    @classmethod
-    def from_dict(cls, saved: Mapping[str, Any]) -> "RouterConfig":
-        """Read what `to_dict` wrote, in this release or an earlier one."""
-        version = saved.get("version")
-        if type(version) is not int or version < 1:
-            raise gr.InvalidRequest(f"{OWN} checkpoint: its version, {version!r}, is damaged")
-        if version > VERSION:
-            raise gr.InvalidRequest(
-                f"{OWN} checkpoint: it has format version {version}, and this release reads up "
-                f"to {VERSION}; upgrade gemm-router"
-            )
-        config = cls(act_quant=saved.get("act_quant"))
-        warn_of_unknown(OWN, sorted(saved.keys() - config.to_dict().keys()))
-        return config
-
-    def to_dict(self) -> dict[str, Any]:
-        """What config.json holds."""
-        return {"quant_method": OWN, "version": self.version, "act_quant": self.act_quant}
+def may_spread(device_map: Any) -> bool:
+    """Whether accelerate may have to dispatch the model. Its hooks move only plain parameters."""
+    places = set(device_map.values()) if isinstance(device_map, dict) else set()
+    return device_map in _STRATEGIES or len(places) > 1 or "disk" in places
 
 
 @register_quantizer(OWN)
 class RouterQuantizer(HfQuantizer):  # type: ignore[misc]
-    """Hides the quantized weights from transformers' loader, and then reads them itself."""
+    """Hides the large weights from transformers' loader, and then reads them itself."""
 
     is_trainable = False
     _checkpoint: Checkpoint | None = None
+    _dense_files: list[str] | None = None
+    _unread: DenseWeights | None = None
+
+    @property
+    def _stored(self) -> bool:
+        """Whether the files are quantized already."""
+        return bool(self.pre_quantized or self.quantization_config.stored)
 
     def validate_environment(self, device_map: Any = None, **_: object) -> None:
-        """Refuse what accelerate would have to dispatch: its hooks move only parameters."""
-        places = set(device_map.values()) if isinstance(device_map, dict) else set()
-        if isinstance(device_map, str) or len(places) > 1 or "disk" in places:
+        """Refuse wrong options before anything is downloaded."""
+        config = self.quantization_config
+        if not self._stored:
+            config.require_dense_source()
+        elif config.quantize is not None:
+            raise gr.InvalidRequest(f"quantize={config.quantize!r}: it is already quantized")
+        else:
+            warn_of_unknown(OWN, config.unknown)
+        if may_spread(device_map if self._stored else self.update_device_map(device_map)):
             raise gr.InvalidRequest(
                 f"device_map={device_map!r}: a quantized checkpoint loads onto one device; name it"
             )
 
+    def update_device_map(self, device_map: Any) -> Any:
+        """With one accelerator or none, there is nothing to choose."""
+        if device_map in _STRATEGIES and (count := torch.accelerator.device_count()) < 2:
+            return {"": 0 if count else "cpu"}
+        return device_map
+
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str], **unused: object
     ) -> None:
+        if not self._stored:
+            readable = all(str(file).endswith(".safetensors") for file in checkpoint_files or ())
+            sharded = getattr(model.config, "distributed_config", None) is not None
+            self._dense_files = checkpoint_files if readable and not sharded else None
+            return
         self._checkpoint = Checkpoint(checkpoint_files, self.quantization_config.source)
         keys = self._checkpoint.claim(model, get_model_conversion_mapping(model))
-        for target in (*self._checkpoint.weights, *self._checkpoint.stacks):
+        hidden = (*self._checkpoint.weights, *self._checkpoint.shared, *self._checkpoint.stacks)
+        for target in hidden:
             # As a plain attribute with no memory, it is neither loaded nor allocated, and the
             # model's initialisers can still name it.
             owner, _, name = target.rpartition(".")
@@ -86,20 +82,42 @@ class RouterQuantizer(HfQuantizer):  # type: ignore[misc]
             setattr(module, name, empty)
         require_complete(model, self._checkpoint.scheme, keys)
 
-    def _process_model_after_weight_loading(self, model: Any, **_: object) -> Any:
-        checkpoint, self._checkpoint = self._checkpoint, None
-        if checkpoint is not None:
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> Any:
+        """Only here are all the loader's rules known, a `key_mapping` among them."""
+        files, self._dense_files = self._dense_files, None
+        if files:
+            self._unread = DenseWeights(model, files, weight_conversions)
+        return super().update_weight_conversions(weight_conversions, model)
+
+    def postprocess_model(self, model: Any, **_: object) -> Any:
+        """Convert the model, now that transformers has loaded its share of it."""
+        config, checkpoint, unread = self.quantization_config, self._checkpoint, self._unread
+        self._checkpoint = self._unread = None
+        if checkpoint:
             _set_stacks(model, checkpoint)
-            settings = self.quantization_config
-            conversion = Conversion(model, settings.skip, settings.act_quant, None, checkpoint)
-            for name, layer in conversion.swaps():
-                model.set_submodule(name, layer)
+        conversion = Conversion(model, config, checkpoint, unread)
+        for name, layer in _with_progress(model, conversion):
+            model.set_submodule(name, layer)
+        if unread:
+            unread.close()
+        if checkpoint:
             _require_replaced(model, checkpoint)
-            model.router_report = conversion.report
-            settings.source, settings.skip = None, ()
+            model.all_tied_weights_keys |= checkpoint.shared
+        if checkpoint or config.rounds:
+            self.mark(model)
+        else:  # it is saved as a stock model, in the checkpoint's own names
+            del model.hf_quantizer, model.quantization_method, model.config.quantization_config
+            model.is_quantized = False
+        finish(model, conversion.report)
+        return model
+
+    def mark(self, model: Any) -> None:
+        """Make a model with quantized weights save them as they are."""
+        self.quantization_config = GemmRouterConfig(act_quant=self.quantization_config.act_quant)
+        model.hf_quantizer, model.is_quantized, model.quantization_method = self, True, OWN
+        super().postprocess_model(model)
         # Saving would otherwise split and rename codes and scales as if they were dense weights.
         model._weight_conversions = []
-        return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
         """What is saved. Each quantized parameter's own key gets a tensor of the wrong shape.
@@ -108,8 +126,10 @@ class RouterQuantizer(HfQuantizer):  # type: ignore[misc]
         parameter is missing, and give the layer random weights.
         """
         state: dict[str, Any] = model.state_dict()
-        held = [key.removesuffix(".header") for key in state if key.endswith(".header")]
-        return state | {key: torch.full((1,), torch.nan, device="cpu") for key in held}, {}
+        headers = {key: t for key, t in state.items() if key.endswith(".header")}
+        # Tied weights share a header, and so share this too.
+        marks = {id(t): torch.full((1,), torch.nan, device="cpu") for t in headers.values()}
+        return state | {key.removesuffix(".header"): marks[id(t)] for key, t in headers.items()}, {}
 
     def is_serializable(self) -> bool:
         """`save_pretrained` works."""
@@ -119,6 +139,22 @@ class RouterQuantizer(HfQuantizer):  # type: ignore[misc]
     def is_compileable(self) -> bool:
         """Routed layers trace as one op each."""
         return True
+
+
+def _with_progress(model: Any, conversion: Conversion) -> Iterator[tuple[str, torch.nn.Module]]:
+    report = conversion.report
+    total = sum(
+        isinstance(module, recognition.LINEAR) or recognition.experts_layout(module) is not None
+        for module in model.modules()
+    )
+    shown = 0
+    with tqdm(total=total, desc="Converting layers") as bar:
+        for swap in conversion.swaps():
+            yield swap
+            done = min(total, len(report.linear) + len(report.experts) + len(report.left))
+            bar.update(done - shown)
+            shown = done
+        bar.update(total - shown)
 
 
 def _set_stacks(model: Any, checkpoint: Checkpoint) -> None:
@@ -136,15 +172,8 @@ def _set_stacks(model: Any, checkpoint: Checkpoint) -> None:
 def _require_replaced(model: Any, checkpoint: Checkpoint) -> None:
     """A stock layer that stayed would compute with an empty weight, and torch may not object."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    for target in checkpoint.weights:
+    for target in (*checkpoint.weights, *checkpoint.shared):
         owner, _, name = target.rpartition(".")
         held = getattr(modules.get(owner), name, None)
         if isinstance(held, torch.Tensor) and held.is_meta:
             raise checkpoint.refusal("it is quantized, and no routed layer took it", target)
-
-
-def mark_quantized(model: Any, act_quant: str | None) -> None:
-    """Make a model that was quantized in memory save as one that was loaded so."""
-    model.hf_quantizer = RouterQuantizer(RouterConfig(act_quant=act_quant))
-    model.is_quantized, model.quantization_method = True, OWN
-    model.hf_quantizer.postprocess_model(model)

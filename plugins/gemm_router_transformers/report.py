@@ -15,6 +15,7 @@ class Report:
         plain: Routed layers whose weight is neither packed nor quantized, and why.
         unfused: Gated MLPs whose layers are still called one by one, and why.
         left: Linear and expert layers that are not routed, and why.
+        embeddings: Embeddings that read their rows from a `QTensor`.
     """
 
     linear: list[str] = field(default_factory=list)
@@ -23,6 +24,10 @@ class Report:
     plain: dict[str, str] = field(default_factory=dict)
     unfused: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
+    embeddings: list[str] = field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(vars(Report()) | state)  # an earlier release's pickle has fewer fields
 
     def __str__(self) -> str:
         lines = [

@@ -255,9 +255,6 @@ def test_an_unsupported_scheme_is_refused_with_a_layer(folder, settings, text):
         load(folder)
 
 
-EMBEDDING = {f"model.embed_tokens.{name}": t for name, t in modelopt(96, 128)[0].items()}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("entries", "name", "text"),
@@ -265,7 +262,6 @@ EMBEDDING = {f"model.embed_tokens.{name}": t for name, t in modelopt(96, 128)[0]
         ({f"{LAYER}.pre_quant_scale": torch.ones(256)}, LAYER, "'pre_quant_scale' is unknown"),
         ({f"{LAYER}.weight_scale": None}, LAYER, "'weight_scale' is missing"),
         ({f"{LAYER}.{k}": t for k, t in modelopt(64, 256)[0].items()}, LAYER, r"holds \[64, 256\]"),
-        (EMBEDDING, "model.embed_tokens", "Embedding is no linear layer"),
         (
             {"model.layers.0.mlp.act_fn.scales": torch.ones(256)},
             "model.layers.0.mlp.act_fn",
