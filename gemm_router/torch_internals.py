@@ -88,6 +88,14 @@ def as_no_view(t: torch.Tensor) -> torch.Tensor:
     return _unsafe_view(t, t.shape) if _is_view(t) else t
 
 
+def wrap_op(op: Any, wrap: Callable[[Any], Any]) -> None:
+    """Replace what an operator calls. It changes the operator's hash, so it must come early."""
+    if callable(vars(op).get("_op")):
+        op._op = wrap(op._op)
+    else:
+        lost.append("OpOverload._op")
+
+
 _storage_users = _private("_C._storage_Use_Count", None)
 
 
@@ -150,7 +158,7 @@ _function_mode = _private(
 )
 _tracing = _private("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 _transforms = _private("_C._are_functorch_transforms_active", None)
-_autocast = _private("_C._is_any_autocast_enabled", _autocast_kinds)
+is_autocasting = _private("_C._is_any_autocast_enabled", _autocast_kinds)
 _dual_level = _variable("autograd.forward_ad._current_level", 0)
 
 
@@ -173,7 +181,7 @@ def intercepted() -> bool:
         or _tracing()
         or not _transforms
         or _transforms()
-        or _autocast()
+        or is_autocasting()
         or _dual_level() >= 0
     )
 

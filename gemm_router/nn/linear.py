@@ -100,7 +100,7 @@ class Linear(nn.Linear):
             return vars(self)["weight"] if "weight" in vars(self) else self.__getattr__("weight")
         weight = own["weight"]
         # `torch.export` puts dense fakes in place of parameters, but the graph needs the parts.
-        if type(weight) is not QParameter and self._last_weight and not compiling() and exporting():
+        if not (isinstance(weight, QTensor) or compiling()) and self._last_weight and exporting():
             return self._last_weight()
         return weight
 
@@ -156,7 +156,8 @@ class Linear(nn.Linear):
         own, options = self._parameters, self._options
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         weight: Any = own.get("weight")
-        weight = weight._held if type(weight) is QParameter else self.weight
+        # Not `type(weight) is`, which Dynamo would check on every call in Python.
+        weight = weight._held if isinstance(weight, QTensor) else self.weight
         extras = Extras(bias, 1.0, offsets, row_scale, residual, saved)
         if out is None and not compiling() and (y := hit(x, weight, extras, options)) is not None:
             return y

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gemm_router.errors import InvalidRequest
-from gemm_router.ops import autograd  # noqa: F401  (it gives the op its derivatives)
+from gemm_router.ops import autograd, shortcut  # noqa: F401  (each adds to the op)
 from gemm_router.ops.library import call_op
 from gemm_router.quant.qtensor import QTensor, unwrapped
 from gemm_router.routing.call.validate import check_alpha, make_options
@@ -16,8 +16,8 @@ from gemm_router.routing.dispatch.run import dispatch
 from gemm_router.routing.key import NO_EXTRAS, Options
 from gemm_router.spec.activations import Activation
 from gemm_router.spec.epilogue import Extras
-from gemm_router.spec.formats import DENSE
-from gemm_router.torch_internals import compiling, intercepted
+from gemm_router.spec.formats import DENSE, DENSE_NAMES
+from gemm_router.torch_internals import autocast_off, compiling, intercepted, is_autocasting
 
 
 class _Default(float):
@@ -73,8 +73,8 @@ def route(
         extras = Extras(bias, scale, offsets, row_scale, residual, saved)
     if not (activation is None and act_quant is None and out_dtype is None and backend is None):
         options = make_options(activation, act_quant, out_dtype, backend)
-    if type(weight) is not QTensor and isinstance(weight, QTensor):  # `unwrapped`, less its call
-        weight = weight._held  # type: ignore[attr-defined]
+    if isinstance(weight, QTensor) and weight._held is not None:  # `unwrapped`, less its call
+        weight = weight._held
     if eager and out is None and (y := hit(x, weight, extras, options)) is not None:
         return y
     return run(x, weight, extras, options, out)
@@ -83,7 +83,14 @@ def route(
 def run(x: Any, weight: Any, extras: Extras, options: Options, out: Any) -> torch.Tensor:
     """Make the call directly where that is safe, and else as one torch op."""
     x, weight = unwrapped(x), unwrapped(weight)
-    y = None if intercepted() else dispatch(x, weight, extras, options, out)
+    y = None
+    if not intercepted():
+        y = dispatch(x, weight, extras, options, out)
+    elif not compiling() and is_autocasting() and out is None and type(x) is torch.Tensor:
+        x, weight, extras, options = autocast(x, weight, extras, options, None)
+        with autocast_off():
+            if (y := hit(x, weight, extras, options)) is None and not intercepted():
+                y = dispatch(x, weight, extras, options, None)
     if y is None:
         check_types(x, weight, extras, out)
         y = call_op(*autocast(x, weight, extras, options, out), out)
@@ -108,37 +115,30 @@ def check_types(x: object, weight: object, extras: Extras, out: object) -> None:
         if isinstance(value, torch.Tensor):
             if value.layout != torch.strided or value.is_nested:
                 raise InvalidRequest(f"{name} is sparse or nested ({value.layout}), not dense")
-        elif not (type(value) is QTensor if main else value is None or name == "alpha"):
+        elif not (isinstance(value, QTensor) if main else value is None or name == "alpha"):
             kinds = "a tensor or a QTensor" if main else "a tensor"
             raise InvalidRequest(f"{name} must be {kinds}, got {type(value).__name__}")
+
+
+def _cast(t: Any, dtype: torch.dtype) -> Any:
+    castable = isinstance(t, torch.Tensor) and t.dtype is not dtype and t.dtype in DENSE_NAMES
+    return t.to(dtype) if castable else t
 
 
 def autocast(
     x: Any, weight: Any, extras: Extras, options: Options, out: Any
 ) -> tuple[Any, Any, Extras, Options]:
     """The call with the casts that `F.linear` gets under autocast."""
-    kind = x.device.type
+    kind = "cpu" if isinstance(x, torch.Tensor) and x.is_cpu else x.device.type
     # torch 2.11's Dynamo cannot trace the question.
     available = kind != "meta" if compiling() else torch.amp.is_autocast_available(kind)
     if not (available and torch.is_autocast_enabled(kind)):
         return x, weight, extras, options
     low = torch.get_autocast_dtype(kind)
     if options.out_dtype is None and out is None:
-        options = options._replace(out_dtype=low)
+        options = Options(options.activation, options.act_quant, low, options.backend)
     # A packed weight keeps its dtype, so there x takes that one.
     dtype = DENSE.get(weight.format, low) if isinstance(weight, QTensor) else low
-
-    def cast(t: Any, to: torch.dtype) -> Any:
-        castable = isinstance(t, torch.Tensor) and t.dtype in (
-            torch.float32,
-            torch.float16,
-            torch.bfloat16,
-        )
-        return t.to(to) if castable else t
-
-    return (
-        cast(x, dtype),
-        cast(weight, dtype),
-        extras._replace(bias=cast(extras.bias, dtype)),
-        options,
-    )
+    if (bias := _cast(extras.bias, dtype)) is not extras.bias:
+        extras = extras._replace(bias=bias)
+    return _cast(x, dtype), _cast(weight, dtype), extras, options

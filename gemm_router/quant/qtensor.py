@@ -36,6 +36,8 @@ class QTensor:
     Nothing derived from the parts' values is cached, so writing into a part takes effect.
     """
 
+    _held: "QTensor | None" = None  # in a layer's weight, the bare one that it wraps
+
     def __init__(self, operand: Operand, parts: Parts, layout: Layout | None = None) -> None:
         # With a layout as the default, torch 2.11 could not trace this.
         self._layout = PLAIN_LAYOUT if layout is None else layout
@@ -271,12 +273,6 @@ class QTensor:
         parts = {name: part.contiguous() for name, part in parts.items()} | self._split_parts()[1]
         return QTensor(self._operand._replace(layout=layout.name), parts, layout)
 
-    def _around(self, tensors: Sequence[torch.Tensor]) -> "QTensor":
-        """`with_parts` for all of them, in order and unchecked."""
-        twin = object.__new__(QTensor)
-        twin.__dict__ = self.__dict__ | {"_parts": dict(zip(self._parts, tensors, strict=True))}
-        return twin
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "QTensor":
         return self._map(lambda part: copy.deepcopy(part, memo))
 
@@ -295,7 +291,7 @@ class QTensor:
 
 def unwrapped(t: Any) -> Any:
     """A layer's weight as the bare `QTensor` that routing and kernels take, or else `t`."""
-    return t._held if type(t) is not QTensor and isinstance(t, QTensor) else t  # type: ignore[attr-defined]
+    return t._held if isinstance(t, QTensor) and t._held is not None else t
 
 
 def wrap_parts(operand: Operand, parts: Mapping[str, torch.Tensor]) -> QTensor:

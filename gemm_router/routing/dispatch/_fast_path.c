@@ -215,6 +215,37 @@ static PyObject* hit(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   return end(&request, guard ? run(guard, &request) : NULL);
 }
 
+// An operand from one of the op's lists. `outline` is None for a dense one, and else the attributes
+// of a QTensor whose parts are all None.
+static PyObject* from_list(const Context* context, PyObject* outline, PyObject* list) {
+  if (outline == Py_None) return Py_XNewRef(PyList_GetItem(list, 0));
+  PyObject *names = PyDict_GetItem(outline, str_parts), *name;
+  PyObject *state = PyDict_Copy(outline), *parts = names ? PyDict_Copy(names) : NULL;
+  PyObject* made = PyType_GenericAlloc((PyTypeObject*)context->qtensor, 0);
+  int ok = state && parts && made && PyList_Size(list) == PyDict_Size(names);
+  for (Py_ssize_t at = 0, i = 0; ok && PyDict_Next(names, &at, &name, NULL); ++i)
+    ok = !PyDict_SetItem(parts, name, PyList_GetItem(list, i));
+  ok = ok && !PyDict_SetItem(state, str_parts, parts) && !PyObject_GenericSetDict(made, state, NULL);
+  Py_XDECREF(state);
+  Py_XDECREF(parts);
+  if (!ok) Py_CLEAR(made);
+  return made;
+}
+
+// `hit` for the op's lists of x and the weight, extras, and (options, an outline for each list).
+static PyObject* hit_lists(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  const Context* context = PyCapsule_GetPointer(self, NULL);
+  if (count != 4 || PyTuple_Size(args[3]) != 3) return PyErr_BadArgument(), NULL;
+  if (!PyList_Check(args[0]) || !PyList_Check(args[1])) Py_RETURN_NONE;
+  PyObject* x = from_list(context, PyTuple_GetItem(args[3], 1), args[0]);
+  PyObject* weight = x ? from_list(context, PyTuple_GetItem(args[3], 2), args[1]) : NULL;
+  PyObject* whole[] = {x, weight, args[2], PyTuple_GetItem(args[3], 0)};
+  PyObject* result = weight ? hit(self, whole, 4) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+  Py_XDECREF(x);
+  Py_XDECREF(weight);
+  return result;
+}
+
 // The plan of any call, for Python to run.
 static PyObject* find(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Request request;
@@ -273,9 +304,9 @@ static PyObject* make_guard(PyObject* Py_UNUSED(module), PyObject* args) {
 
 #define BOUND(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 
-// Gives hit, find and outline, which share one context.
+// Gives hit, hit_lists, find and outline, which share one context.
 static PyObject* bind(PyObject* Py_UNUSED(module), PyObject* args) {
-  static PyMethodDef bound[] = {BOUND(hit), BOUND(find), BOUND(outline)};
+  static PyMethodDef bound[] = {BOUND(hit), BOUND(hit_lists), BOUND(find), BOUND(outline)};
   Context context = {.given = args};
   if (!PyArg_ParseTuple(args, "O&OOO!OnO&O&O&", to_readings, &context.watchers, &context.guards,
                         &context.qtensor, &PyTuple_Type, &context.later_fields, &context.is_freed,
@@ -284,9 +315,9 @@ static PyObject* bind(PyObject* Py_UNUSED(module), PyObject* args) {
     return NULL;
   PyObject* capsule = encapsulate(&context, sizeof context);
   if (!capsule) return NULL;
-  PyObject* functions =
-      Py_BuildValue("NNN", PyCFunction_New(&bound[0], capsule), PyCFunction_New(&bound[1], capsule),
-                    PyCFunction_New(&bound[2], capsule));
+  PyObject* functions = Py_BuildValue(
+      "NNNN", PyCFunction_New(&bound[0], capsule), PyCFunction_New(&bound[1], capsule),
+      PyCFunction_New(&bound[2], capsule), PyCFunction_New(&bound[3], capsule));
   Py_DECREF(capsule);
   return functions;
 }

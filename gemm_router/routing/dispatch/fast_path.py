@@ -42,7 +42,7 @@ def _calls(readings: Readings) -> tuple[object, ...]:
 
 def _bind() -> Any:
     if _native is None:
-        return (lambda *_: None,) * 3
+        return (lambda *_: None,) * 4
     sample = torch.empty(0, device="cpu")
     names = ("numel", "data_ptr", "storage_offset")
     methods = [(sample, getattr(type(sample), name), getattr(sample, name)) for name in names]
@@ -52,8 +52,9 @@ def _bind() -> Any:
 
 # Each gives None whenever it is in doubt. `_fast_path.c` has their arguments.
 hit: Callable[[Any, Any, Extras, Options], torch.Tensor | None]
+hit_lists: Callable[[Any, Any, Extras, tuple[Options, object, object]], torch.Tensor | None]
 find: Callable[[Any, Any, Extras, Options, Any, bool], Plan | None]
-hit, find, _outline = _bind()
+hit, hit_lists, find, _outline = _bind()
 
 
 def remember(
