@@ -12,6 +12,14 @@ from gemm_router_cpu.layout import PANELS, require_little_padding
 from gemm_router_cpu.passes import PASSES
 
 VERSION = "6"  # of the kernels; raise it with any change that should void a stored verdict
+# torch's flags for what each instruction set needs. A CPU that is present is asked by the kernels.
+NEEDS = {
+    "amx": "avx512_bf16 avx512_vbmi avx512_vnni amx_tile amx_bf16 amx_int8",
+    "avx512": "avx512_bf16 avx512_vbmi avx512_vnni",
+    "avx512bw": "avx512_bw avx512_dq avx512_vl",
+    "avx2": "avx2 fma3",
+    "portable": "",
+}
 # The architectures on which each instruction set has run the conformance suite.
 PROVEN = dict.fromkeys(("amx", "avx512", "avx512bw", "avx2", "portable"), ("x86_64",))
 _FASTER, _UNMEASURED, _PORTABLE, _INVARIANT = 80, 40, 20, 10
@@ -62,9 +70,15 @@ class CpuBackend(gr.Backend):
         """The compiled kernels."""
         return library.load()
 
+    def _instruction_sets(self, device: gr.Device) -> list[str]:
+        """The widest first."""
+        if device.present:
+            return list(self.native().instruction_sets())
+        return [isa for isa, flags in NEEDS.items() if set(flags.split()) <= device.features]
+
     def probe(self, device: gr.Device) -> str:
         gr.require(device.type == "cpu", f"it runs on CPUs, and this is {device}")
-        return f"{VERSION}+{self.native().instruction_sets()[0]}"
+        return f"{VERSION}+{self._instruction_sets(device)[0]}"
 
     def tactics(self, problem: gr.Problem) -> list[gr.Tactic]:
         gr.require(
@@ -76,7 +90,7 @@ class CpuBackend(gr.Backend):
         # It reads swizzled scales and gains nothing by them, so `gr.pack` must not choose them.
         less = 5 * (problem.weight.layout == "swizzled")
         tactics, dynamic = [], binding.is_dynamic(problem)
-        for place, isa in enumerate(self.native().instruction_sets()):  # the widest first
+        for place, isa in enumerate(self._instruction_sets(problem.device)):
             top = _UNMEASURED if _torch_may_be_faster(problem, isa) else _FASTER
             priority = _PORTABLE if isa == "portable" else top - 2 * place
             offer = functools.partial(

@@ -88,7 +88,7 @@ class OnednnBackend(gr.Backend):
         To ask about a GPU would compile a kernel, so there `build` has the last word.
         """
         device = problem.device
-        if device.type != "cpu":
+        if device.type != "cpu" or not device.present:
             return problem.weight.format == "fp8" and device.arch in _NO_FAST_FP8
         from gemm_router_onednn.matmul import Matmul
 

@@ -39,8 +39,8 @@ Backends = Annotated[
 DeviceName = Annotated[
     str | None,
     typer.Option(
-        help="A torch device, or an architecture such as sm_90, gfx942 or pvc. The default is this "
-        "worker's."
+        help="A torch device, a product such as h100, or an architecture such as sm_90 or aarch64. "
+        "The default is this worker's."
     ),
 ]
 Jobs = Annotated[int | None, typer.Option(min=1, max=256, help="Processes to run at once.")]

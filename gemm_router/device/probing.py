@@ -5,14 +5,13 @@ import re
 
 import torch
 
-from gemm_router.device.absent import ABSENT
+from gemm_router.device import absent
 from gemm_router.device.model import Device
 from gemm_router.device.runtimes import runtime
 from gemm_router.errors import InvalidRequest, summary
 from gemm_router.system import already_loaded, at_fork
 
 _OMP_PAUSE_SOFT = 1
-_ARCHITECTURE = "|".join([r"sm_?\d.*", "gfx.*", *ABSENT])
 
 
 @functools.cache
@@ -36,25 +35,33 @@ def _check_name(name: str) -> None:
     try:
         torch.device(name)
     except RuntimeError:
-        known = ", ".join(f"{arch} ({part.name})" for arch, part in ABSENT.items())
-        raise InvalidRequest(
-            f"cannot use device {name!r}: give a torch device, such as cpu or cuda:1, or an "
-            f"architecture: {known}"
-        ) from None
+        near, families = ", ".join(absent.nearest(name)), ", ".join([*absent.ABSENT, *absent.CPUS])
+        if re.match(r"sm_?\d|gfx", name.lower()):
+            raise InvalidRequest(
+                f"unknown architecture {name!r}; known: {families}; the nearest are {near}"
+            ) from None
+        hint = (
+            f"the nearest names are {near}"
+            if near
+            else (
+                "give a torch device, such as cpu or cuda:1, a product, such as h100, or an "
+                f"architecture: {families}"
+            )
+        )
+        raise InvalidRequest(f"cannot use device {name!r}: {hint}") from None
 
 
 def probe(device: Device | torch.device | str | int | None = None) -> Device:
     """Describe `device`. The default is this worker's current accelerator, or else the CPU.
 
     A device with no index means the current one of its type, never the first. An architecture,
-    such as `sm_90`, `gfx942` or `pvc`, means a typical part that is not `present`.
+    such as `sm_90`, `gfx942`, `avx2` or `aarch64`, means a typical part that is not `present`. So
+    does a product's name in any case, such as `h100` or `RTX 4090`.
     """
     if isinstance(device, Device):
         return device
-    if isinstance(device, str) and re.fullmatch(_ARCHITECTURE, device.lower()):
-        if found := ABSENT.get(re.sub(r"^sm_?(\d+)[af]?$", r"sm_\1", device.lower())):
-            return found
-        raise InvalidRequest(f"unknown architecture {device!r}; known: {', '.join(ABSENT)}")
+    if isinstance(device, str) and (found := absent.find(device)):
+        return found
     if device is None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         device = accelerator.type if accelerator else "cpu"

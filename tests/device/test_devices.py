@@ -1,5 +1,6 @@
 """Rule 4: the device is the operand's, or the worker's own. The GPUs here are test doubles."""
 
+import dataclasses
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 
 import gemm_router as gr
 from doubles import Plain
-from gemm_router.device import probing
+from gemm_router.device import absent, probing
 from oracle import FORMATS, close, expected, operands
 
 
@@ -144,6 +145,14 @@ def test_a_forked_child_probes_again_and_can_use_threads(register, threads):
         ("sm100", "sm_100", "nvidia", "cuda"),
         ("gfx90a", "gfx90a", "amd", "cuda"),
         ("pvc", "pvc", "intel", "xpu"),
+        ("H100", "sm_90", "nvidia", "cuda"),
+        ("b200", "sm_100", "nvidia", "cuda"),
+        ("Tesla T4", "sm_75", "nvidia", "cuda"),
+        ("rtx4090", "sm_89", "nvidia", "cuda"),
+        ("NVIDIA GeForce RTX-4090", "sm_89", "nvidia", "cuda"),
+        ("mi300x", "gfx942", "amd", "cuda"),
+        ("AVX2", "x86_64", "amd", "cpu"),
+        ("aarch64", "arm64", "", "cpu"),
     ],
 )
 def test_absent_hardware(name, arch, vendor, kind):
@@ -163,6 +172,38 @@ def test_absent_hardware_is_explained_as_if_all_were_built_and_proven(register):
     assert "it runs on CPUs" in found.rejected["cpu"] and not torch.cuda.is_initialized()
 
 
-def test_a_products_name_is_answered_with_the_architectures():
-    with pytest.raises(gr.InvalidRequest, match=r"cannot use device 'h100'.* sm_90 \(H100\)"):
-        gr.probe("h100")
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("h1000", "the nearest names are h100, "),
+        ("H100 SXM5", "the nearest names are h100"),
+        ("rtx4091", "the nearest names are rtx4090, "),
+        ("mi300", "the nearest names are mi300x, mi300a"),
+        ("cdua", "the nearest names are cuda"),
+        ("qq", "give a torch device, .* sm_90, .* aarch64"),
+    ],
+)
+def test_an_unknown_name_gets_the_nearest(name, hint):
+    with pytest.raises(gr.InvalidRequest, match=f"cannot use device '{name}': {hint}"):
+        gr.probe(name)
+
+
+def test_a_product_has_its_own_size_and_no_name_hides_another():
+    assert (gr.probe("l4").units, gr.probe("l40s").units) == (58, 142)
+    assert all(gr.probe(part.name) == part for part in absent._PRODUCTS)
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512bw", "avx512", "amx"])
+def test_another_cpu_gets_its_own_kernels(isa):
+    x, w = operands()
+    found = gr.explain(x, gr.quantize(w, "int8"), device=isa)
+    assert (found.backend, found.tactic) == ("cpu", isa)
+
+
+def test_this_cpu_described_gets_the_kernels_that_it_has():
+    here, (x, w) = gr.probe("cpu"), operands()
+    real, described = (
+        {r.tactic for r in gr.explain(x, w, device=device).ranking if "amx" not in r.tactic}
+        for device in (here, dataclasses.replace(here, present=False))
+    )  # Linux may refuse AMX to a CPU that has it
+    assert real == described

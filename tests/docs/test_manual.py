@@ -25,7 +25,7 @@ from doubles import Compiled
 from gemm_router import cli, kit, testing
 from gemm_router.cli import shapes
 from gemm_router.cli.options import ACTIVATIONS
-from gemm_router.device.absent import ABSENT
+from gemm_router.device.absent import ABSENT, CPUS
 from gemm_router.settings import PREFIX, SETTABLE, Settings
 from gemm_router.spec.formats import ACT_QUANTS, FORMATS
 from gemm_router_transformers.quantizer import RouterConfig
@@ -143,7 +143,7 @@ def check_line(words):
             assert flags <= flags_of(COMMAND.commands[name])
             for flag, value in itertools.pairwise(rest):
                 assert flag != "--backend" or value in (*BACKENDS, "mine")
-                assert flag != "--device" or value in ABSENT
+                assert flag != "--device" or not gr.probe(value).present
         case "make", target, *variables:
             makefile = (ROOT / "Makefile").read_text()
             assert re.search(rf"^([\w-]+ )*{target}( [\w-]+)*:(?!=)", makefile, re.MULTILINE)
@@ -305,7 +305,9 @@ def test_the_refusal_that_the_vllm_page_quotes():
 def test_the_lists_of_formats_architectures_and_tools():
     assert sorted(PAGES["docs/formats.md"].column("Format")) == sorted(FORMATS)
     assert sorted(PAGES["docs/formats.md"].column("act_quant")) == sorted(ACT_QUANTS)
-    assert sorted(PAGES["docs/deploying.md"].column("Vendor", "Architectures")) == sorted(ABSENT)
+    assert sorted(PAGES["docs/deploying.md"].column("Vendor", "Architectures")) == sorted(
+        ABSENT | CPUS
+    )
     tools = PAGES["docs/writing-a-backend.md"].column("In gemm_router.kit")
     assert sorted(tools) == sorted(kit.__all__)
 
