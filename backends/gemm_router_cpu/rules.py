@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 import gemm_router as gr
+from gemm_router_common import ragged_k
 from gemm_router_cpu import binding, library
 from gemm_router_cpu.binding import Config
 from gemm_router_cpu.formats import ACT_QUANTS, QUANTIZED
@@ -32,18 +33,21 @@ def _torch_may_be_faster(problem: gr.Problem, isa: str) -> bool:
     weight, device = problem.weight, problem.device
     if weight.quantized or problem.x.quantized or problem.act_quant or problem.form == "grouped":
         return False  # torch emulates these
-    transposed = weight.strides[-2:-1] == (1,) and problem.m <= _MEMORY_BOUND_ROWS
-    if weight.strides and weight.strides[-1] != 1 and not transposed:
-        return True  # it is not read in place
+    units = {"bf16": "avx512_bf16", "f16": "avx512_fp16", "f32": "avx2"}
+    native = units[weight.format] in device.features
+    if weight.strides and weight.strides[-1] != 1:
+        if weight.strides[-2] != 1:
+            return True  # it is gathered one element at a time
+        # A transposed one is packed slowly, which pays only where torch would widen it.
+        runs = native and problem.out_dtype == problem.dtype and not ragged_k.makes_nan(problem)
+        if runs and problem.m > _MEMORY_BOUND_ROWS:
+            return True
     if isa == "amx" and weight.format == "bf16":
         return False
     matrix_units = {"bf16": "amx_bf16", "f16": "amx_fp16"}.get(weight.format)
     if matrix_units in device.features:
         return True
     # Intel's libraries are tuned for Intel's parts wherever the arithmetic is native.
-    native = {"bf16": "avx512_bf16", "f16": "avx512_fp16", "f32": "avx2"}[
-        weight.format
-    ] in device.features
     many_rows = problem.m > _INTEL_ROWS.get(isa, _MEMORY_BOUND_ROWS)
     return device.vendor == "intel" and native and many_rows
 

@@ -23,6 +23,7 @@ POINTWISE: dict[str, Callable[..., torch.Tensor]] = {
 GLUS = ("swiglu", "geglu", "clamped_swiglu", "situglu")
 GLU_LAYOUTS = ("halves", "interleaved", "blocks32")
 _RUNS = {"interleaved": 1, "blocks32": 32}  # of gates, in columns
+_HOST_VALUES = 1 << 16  # at a time, so that a definition's many temporaries stay in a CPU's cache
 _MODERATE = 128  # a parameter past this, or its inverse, could leave float16's range on the way
 
 
@@ -96,9 +97,20 @@ def _pointwise(name: str) -> Step:
 def _defined(activation: Any) -> Step:
     """The definition, in float32."""
 
+    def apply(y: torch.Tensor, saved: torch.Tensor | None) -> torch.Tensor:
+        return apply_epilogue(y.float(), activation, gr.Extras(saved=saved))
+
     def step(y: torch.Tensor, extras: Any, out: Any) -> torch.Tensor:
-        result = apply_epilogue(y.float(), activation, gr.Extras(saved=extras.saved))
-        return result.to(y.dtype).contiguous() if out is None else out.copy_(result)
+        saved = extras.saved
+        if saved is None or not y.is_cpu or y.numel() <= _HOST_VALUES:
+            result = apply(y, saved)
+            return result.to(y.dtype).contiguous() if out is None else out.copy_(result)
+        result = y.new_empty(saved.shape) if out is None else out
+        rows = max(1, _HOST_VALUES // y.shape[-1])
+        pieces = [t.flatten(0, -2).split(rows) if t.dim() > 1 else [t] for t in (result, y, saved)]
+        for target, *given in zip(*pieces, strict=True):
+            target.copy_(apply(*given))
+        return result
 
     return step
 

@@ -31,7 +31,8 @@ _library.define(f"route_out(Tensor(a!) out, {_OPERANDS}) -> ()", tags=[torch.Tag
 _route, _route_out = torch.ops.gemm_router.route.default, torch.ops.gemm_router.route_out.default
 
 
-def _flatten(t: torch.Tensor | QTensor) -> tuple[list[torch.Tensor], str]:
+def to_parts(t: torch.Tensor | QTensor) -> tuple[list[torch.Tensor], str]:
+    """An operand as an op takes it: its tensors, and a record that is empty for a dense one."""
     return (list(t._parts.values()), t._record) if isinstance(t, QTensor) else ([t], "")
 
 
@@ -39,7 +40,7 @@ def call_op(
     x: Any, weight: Any, extras: Extras, options: Options, out: torch.Tensor | None
 ) -> torch.Tensor:
     """Make the call through torch's dispatcher. Dynamo traces this function."""
-    (xs, x_record), (ws, weight_record) = _flatten(x), _flatten(weight)
+    (xs, x_record), (ws, weight_record) = to_parts(x), to_parts(weight)
     fields = [
         RECORD_VERSION,
         to_text(options.activation),
@@ -71,7 +72,8 @@ def _read_record(record: str) -> tuple[Options, str, str]:
     return options, x, weight
 
 
-def _rebuild(tensors: Sequence[torch.Tensor], record: str) -> torch.Tensor | QTensor:
+def from_parts(tensors: Sequence[torch.Tensor], record: str) -> torch.Tensor | QTensor:
+    """The inverse of `to_parts`."""
     if not record:
         return tensors[0]
     operand, parts = saving.from_record(record, tensors)
@@ -86,7 +88,7 @@ def _rebuild(tensors: Sequence[torch.Tensor], record: str) -> torch.Tensor | QTe
 
 # A worker process maps the live parts, packed as they are. The tensors of an ordinary pickle are
 # temporary, and their shared memory would be gone before the worker had opened it.
-ForkingPickler.register(QTensor, lambda q: (_rebuild, _flatten(q)))
+ForkingPickler.register(QTensor, lambda q: (from_parts, to_parts(q)))
 
 
 def unflatten(
@@ -96,7 +98,7 @@ def unflatten(
     *others, number, record = rest
     options, x, weight = _read_record(record)
     extras = Extras(bias, float(number) if tensor is None else tensor, *others)
-    return _rebuild(xs, x), _rebuild(ws, weight), extras, options
+    return from_parts(xs, x), from_parts(ws, weight), extras, options
 
 
 def meaning_of(arguments: Sequence[Any], out: torch.Tensor | None = None) -> Meaning:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gemm_router.errors import InvalidRequest
-from gemm_router.ops import slots
+from gemm_router.ops import moe_training, slots
 from gemm_router.ops.route import route
 from gemm_router.quant.qtensor import QTensor, unwrapped
 from gemm_router.routing.call.validate import check_columns, freed, make_options
@@ -86,7 +86,7 @@ def moe(
     outside `0..E-1` is skipped, whatever its weight. Weights multiply after `down` and its bias,
     and are not renormalised. `act_quant` applies to both products. Nothing synchronises.
     """
-    make_options(activation, act_quant, out_dtype, backend)
+    options = make_options(activation, act_quant, out_dtype, backend)
     gate_up, down = unwrapped(gate_up), unwrapped(down)
     _check(x, {"gate_up": gate_up, "down": down}, topk_ids, topk_weights, activation)
     experts, width, top_k = down.shape[0], down.shape[1], topk_ids.shape[-1]
@@ -108,6 +108,11 @@ def moe(
         ids, scores = (t.reshape(tokens.shape[0], top_k) for t in (ids, scores))
     operands = (x, gate_up, down, topk_ids, topk_weights, gate_up_bias, down_bias, out)
     direct = not intercepted() and all(map(_is_plain, operands))
+    if not direct and moe_training.applies(operands, options):
+        options = options._replace(out_dtype=out_dtype or getattr(out, "dtype", None))
+        layers = (gate_up, gate_up_bias), (down, down_bias)
+        total = moe_training.layer(tokens, *layers, ids, scores, options).view(shape)
+        return total if out is None else out.copy_(total)
     for name, t in (("x", x), ("topk_ids", ids), ("topk_weights", scores), ("out", out)):
         if direct and t is not None and is_freed(t):
             raise freed(name)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gemm_router.errors import InvalidRequest
 from gemm_router.ops.library import unflatten
 from gemm_router.quant.qtensor import QTensor
 from gemm_router.routing.call.validate import check_alpha
@@ -46,7 +47,10 @@ def _miss(arguments: Sequence[Any]) -> torch.Tensor | None:
     if len(_known) >= LIMIT:
         _known.clear()
     _known[_long_key(xs, ws, record) if sizes else record] = options, _outline(x), _outline(weight)
-    return dispatch(x, weight, extras, options, None)
+    try:
+        return dispatch(x, weight, extras, options, None)
+    except InvalidRequest:  # a batched gradient has no memory, and the dispatcher has its kernel
+        return None
 
 
 def _shortcut(through_dispatcher: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gemm_router.ops.autograd import needs_arithmetic
+from gemm_router.ops.gradients import needs_arithmetic
 from gemm_router.routing.plan import moe_passes as passes
 from gemm_router.spec.experts import sort_slots, sum_slots
 from gemm_router.torch_internals import compiling, exporting

@@ -84,8 +84,9 @@ class GLU:
 
     def join(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         """The inverse of `split`."""
-        runs = self._runs(gate.shape[-1], 1)
-        return torch.cat([gate.unflatten(-1, runs), up.unflatten(-1, runs)], -2).flatten(-3)
+        *rows, half = gate.shape
+        runs = *rows, *self._runs(half, 1)  # a batched gradient has no `unflatten`
+        return torch.cat([gate.reshape(runs), up.reshape(runs)], -2).reshape(*rows, 2 * half)
 
     def _runs(self, half: int, sides: int) -> tuple[int, int, int]:
         run = GLU_LAYOUTS[self.layout]

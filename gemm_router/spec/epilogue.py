@@ -69,7 +69,7 @@ def apply_epilogue(product: torch.Tensor, activation: Activation, extras: Extras
     bias, alpha, offsets, row_scale, residual, saved = extras
     y, spare = product, None
     if offsets is not None:
-        group = row_groups(offsets, len(y))
+        group = row_groups(offsets, y.shape[0])
         spare, group = (group == len(offsets))[:, None], group.clamp(max=len(offsets) - 1)
         if bias is not None and bias.dim() == 2:
             bias = bias[group]

@@ -96,6 +96,34 @@ def test_backward_compiles(format):
     close(got, torch.autograd.grad(expected(x, layer.weight, activation="gelu").sum(), x)[0])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tracer", ["compile", "export"])
+def test_a_traced_expert_layer_trains_at_every_m(tracer):
+    class Experts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = torch.nn.Parameter(torch.randn(3, 32, 32) / 4)
+            self.down = gr.pack(gr.quantize(torch.randn(3, 16, 16), "int8"))
+            self.first = gr.Linear(torch.nn.Parameter(torch.randn(32, 64) / 8), torch.randn(32))
+
+        def forward(self, x, ids, scores):
+            return gr.moe(self.first(x), self.up, self.down, ids, scores, activation=gr.SwiGLU())
+
+    model, rows = Experts(), {0: torch.export.Dim("m", min=2, max=4096)}
+    function, counter = compiled(model)
+    if tracer == "export":
+        function = torch.export.export(model, tokens(6), dynamic_shapes=(rows,) * 3).module()
+    for m in (5, 9):
+        x, ids, scores = tokens(m)
+        leaves = x.requires_grad_(), scores.requires_grad_(), model.up, model.first.weight
+        got, want = (
+            torch.autograd.grad(f(x, ids, scores).square().sum(), leaves) for f in (function, model)
+        )
+        for pair in zip(got, want, strict=True):
+            close(*pair)
+    assert counter.frame_count == (tracer == "compile")
+
+
 @pytest.mark.parametrize("format", ["fp8", "mxfp4", "nvfp4"])
 def test_from_parts_traces(format):
     w = gr.quantize(operands()[1], format)
@@ -191,7 +219,8 @@ def test_opcheck(with_out, format):
     w = gr.quantize(w, format) if format else w
     q, out = gr.pack(w), torch.empty(5, 32) if with_out else None
     with Recorder() as recorder:
-        gr.route(x.requires_grad_(not with_out), q, activation=gr.SwiGLU(), out=out)
+        gr.route(x, q, activation=gr.SwiGLU(), out=out)
+    x.requires_grad_(not with_out)
     assert set(torch.library.opcheck(*recorder.calls[-1]).values()) == {"SUCCESS"}
 
 
