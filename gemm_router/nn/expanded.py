@@ -77,14 +77,14 @@ class _View(Expanded):
         self._select(whole).copy_(values)
         self._of._store(whole)
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._values())
 
     def __deepcopy__(self, memo: object) -> torch.Tensor:
         return self._values().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._values().clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._values().clone().__reduce_ex__(protocol)
 
 
 def _views(base: Expanded, select: Callable[[torch.Tensor], Any]) -> Any:

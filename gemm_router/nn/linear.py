@@ -105,7 +105,7 @@ class Linear(nn.Linear):
         return weight
 
     @weight.setter
-    def weight(self, value: torch.Tensor) -> None:
+    def weight(self, value: Any) -> None:
         vars(self)["weight"] = value
 
     @weight.deleter
@@ -170,7 +170,7 @@ class Linear(nn.Linear):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return ", ".join([sizes, f"bias={self.bias is not None}", f"weight=({held})", *options])
 
-    def _packed(self, weight: torch.Tensor | QTensor) -> QTensor:
+    def _packed(self, weight: torch.Tensor | QTensor) -> Any:
         packed = bare = unwrapped(weight)
         if self._packs or not isinstance(bare, QTensor):
             activation, act_quant, _, backend = self._options
@@ -216,14 +216,14 @@ class Linear(nn.Linear):
             )
         elif recast or target.device != held.device:
             self.weight = self._packed(held.to(target.device))
-        elif target.is_cpu and target.is_shared():  # type: ignore[no-untyped-call]
+        elif target.is_cpu and target.is_shared():
             self._leave_lent_memory()
             weight.share_memory_()
         if seen.dtype != self.weight.dtype and seen.dtype in DENSE_NAMES:
             self.weight = QParameter(self.weight, dtype=seen.dtype)
         weight, self._parameters["weight"] = self.weight, None
         try:
-            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
+            return super()._apply(fn, recurse)
         finally:
             self._parameters["weight"] = weight
 

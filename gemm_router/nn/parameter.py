@@ -34,7 +34,7 @@ class _BytesPerValue(float):
     __rmul__ = __mul__
 
 
-class QParameter(QTensor, Expanded):  # type: ignore[misc]
+class QParameter(QTensor, Expanded):  # type: ignore[misc, override]
     """To torch, a frozen parameter of `dtype` with the weight's values.
 
     `F.linear` routes it. Other operations see a temporary dense copy, and what they write into it
@@ -120,23 +120,26 @@ class QParameter(QTensor, Expanded):  # type: ignore[misc]
         """Itself."""
         return self
 
-    def detach(self) -> Self:
-        """Itself."""
-        return self
+    def detach(self) -> "QParameter":
+        """Another tensor with the same parts."""
+        return self if compiling() else QParameter(self)
 
     @property
     def data(self) -> Any:
-        """Itself. Assigning dense values stores them."""
-        return self
+        """As `detach()`. Assigning to it leaves the old parts as they were, as with any tensor."""
+        return self.detach()
 
     @data.setter
     def data(self, value: torch.Tensor | QTensor) -> None:
-        if isinstance(value, QTensor):
-            self._become(QParameter(value, dtype=getattr(value, "dtype", self._dtype)))
-        elif self.format in DENSE:
-            self._become(QParameter(pack(value)))
-        else:
-            self._store(value)
+        new: Any = value
+        if not isinstance(value, QTensor):
+            dense = self.format in DENSE
+            new = QTensor._dense(value) if dense else self._rounded(value) or self._held
+            alike = (new.shape, new.format, new.device) == (self.shape, self.format, self.device)
+            new = new._in_layout(self._layout) if alike else pack(new)
+        other = QParameter(new, dtype=getattr(value, "dtype", self._dtype))
+        vars(torch.Tensor.__base__)["data"].__set__(self, other)
+        vars(self).update(vars(other))
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """On another device it keeps its format. In another dtype it is a dense copy."""
@@ -151,34 +154,35 @@ class QParameter(QTensor, Expanded):  # type: ignore[misc]
     def share_memory_(self) -> Self:
         """Move every part to shared memory."""
         for part in self._parts.values():
-            part.share_memory_()  # type: ignore[no-untyped-call]
+            part.share_memory_()
         return self
 
     def is_shared(self) -> bool:
         """Whether every part is in shared memory."""
-        return all(part.is_shared() for part in self._parts.values())  # type: ignore[no-untyped-call]
-
-    def _become(self, other: "QParameter") -> None:
-        if other._held is not self._held or other._dtype != self._dtype:
-            vars(torch.Tensor.__base__)["data"].__set__(self, other)
-            vars(self).update(vars(other))
+        return all(part.is_shared() for part in self._parts.values())
 
     def _values(self) -> torch.Tensor:
         return self._held.dequantize(self._dtype)
 
     def _store(self, values: torch.Tensor) -> None:
+        new = values if self.format in DENSE else self._rounded(values)
+        if new is not None:
+            self._held.copy_(new)
+
+    def _rounded(self, values: torch.Tensor) -> QTensor | None:
+        """`values` in its format, or None if they are its own, as when DDP broadcasts it."""
         if values.shape != self.shape:
             raise InvalidRequest(f"the weight is {list(self.shape)}, not {list(values.shape)}")
         values = values.detach().to(self.device)
-        if self.format in DENSE:
-            self._held.copy_(values)
-        elif not torch.equal(values, self._values().to(values.dtype)):  # as when DDP broadcasts it
-            self._held.copy_(_round_like(self._held, values))
-            warn_once(
-                "rounded again",
-                f"new values for a quantized weight were rounded to {self.format} again, which "
-                "loses changes smaller than its step",
-            )
+        if torch.equal(values, self._values().to(values.dtype)):
+            return None
+        new = _round_like(self._held, values)
+        warn_once(
+            "rounded again",
+            f"new values for a quantized weight were rounded to {self.format} again, which loses "
+            "changes smaller than its step",
+        )
+        return new
 
     @classmethod
     def __torch_function__(  # type: ignore[override]

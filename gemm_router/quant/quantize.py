@@ -119,7 +119,7 @@ def quantize(
         raise InvalidRequest(f"quantize takes a float32, float16 or bfloat16 tensor, got {got}")
     if t.dim() < 2:
         raise InvalidRequest(f"quantize takes [..., N, K], got shape {list(t.shape)}")
-    t = t.detach()
+    t = t.dequantize(t.dtype) if isinstance(t, QTensor) else t.detach()  # a layer's weight is both
     target = target._replace(scale_dtype=t.dtype) if form.narrow_scales else target
     if torch.compiler.is_compiling() or t.is_meta or not t.numel():
         whole = _whole_parts(form, target, t)

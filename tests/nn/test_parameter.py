@@ -109,6 +109,17 @@ def test_a_write_takes_effect_and_says_if_it_rounds(write):
         close(layer(x), expected(x, dense, layer.bias))
 
 
+@KINDS
+@pytest.mark.filterwarnings("ignore:new values for a quantized weight")
+def test_its_data_can_be_swapped_out_and_back(format):
+    layer, x = make(format), operands()[0]
+    before, layout, kept = layer(x), layer.weight.layout, layer.weight.data
+    layer.weight.data = torch.zeros(64, 96)
+    assert torch.equal(layer(x), layer.bias.expand(5, -1)) and layer.weight.layout == layout
+    layer.weight.data = kept
+    assert torch.equal(layer(x), before)
+
+
 def test_asking_for_its_gradient_warns():
     layer = make("int4")
     with pytest.warns(gr.RouterWarning, match="cannot be trained"):
