@@ -116,6 +116,30 @@ def torch_int4(weight: torch.Tensor) -> Contestant:
     return Contestant(bind, q.dequantize(), q.nbytes)
 
 
+def bitsandbytes_nf4(weight: torch.Tensor) -> Contestant:
+    """bitsandbytes' layer for inference, which repacks its weight on the CPUs that gain by it."""
+    import bitsandbytes
+
+    def make() -> Any:
+        layer: Any = bitsandbytes.nn.LinearNF4
+        layer = layer(k, n, False, torch.bfloat16, compress_statistics=False, device="meta")
+        layer.weight = copy.deepcopy(held)
+        return layer.eval()
+
+    (n, k), values = weight.shape, gr.quantize(weight, "nf4")
+    held = bitsandbytes.nn.Params4bit(weight, compress_statistics=False, quant_type="nf4").to("cpu")
+    layers = [make() for _ in range(-(-COLD_BYTES // values.nbytes))]
+    for layer in layers:  # the first call repacks
+        layer(torch.zeros(1, k, dtype=torch.bfloat16))
+    ring = itertools.cycle(layers)
+
+    def bind(x: torch.Tensor) -> Callable[[], torch.Tensor]:
+        x = x.bfloat16()
+        return lambda: next(ring)(x)
+
+    return Contestant(bind, values.dequantize(), values.nbytes)
+
+
 def onnx_int4(weight: torch.Tensor, *, int8: bool) -> Contestant:
     """ONNX Runtime's MatMulNBits. One session holds every copy, so they share its threads."""
     import onnxruntime
@@ -164,7 +188,7 @@ def onnx_int4(weight: torch.Tensor, *, int8: bool) -> Contestant:
 class Ggml:
     """llama.cpp's CPU products, from a folder that holds its shared libraries."""
 
-    _TYPES = (("q4_0", 2), ("nvfp4", 40))
+    _TYPES = (("q4_0", 2), ("q4_k", 12), ("q6_k", 14), ("nvfp4", 40))
     _F32 = 0
     _NODES = 4  # room in a graph, which holds one product and its operands
     _LAYOUTS: ClassVar = {  # the function that gives each one's kind of buffer

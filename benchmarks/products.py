@@ -5,6 +5,7 @@ Each table gives our speed over the faster peer's, then our share of the floor's
 
 import argparse
 import functools
+import importlib.util
 import statistics
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +39,7 @@ class Race(NamedTuple):
     least: float
     geomean: float = 0
     most_rows: int = max(ROWS)
+    k_step: int = 1  # it skips the shapes whose K is no multiple of this
 
 
 def races(ggml: c.Ggml | None) -> dict[str, Race]:
@@ -73,7 +75,22 @@ def races(ggml: c.Ggml | None) -> dict[str, Race]:
             OURS["int8"], {"our packed bf16": OURS["packed bf16"]}, "bf16", 1.6, most_rows=4
         ),
     }
+    nf4 = functools.partial(c.routed, format="nf4")
+    every["nf4"] = Race(nf4, {"our int4": OURS["int4"]}, "bf16", 0.8)
+    if importlib.util.find_spec("bitsandbytes"):
+        every["nf4-bnb"] = Race(nf4, {"bitsandbytes": c.bitsandbytes_nf4}, "bf16", 1)
     if ggml:
+        # On x86, ggml repacks Q4_K and not Q6_K. Elsewhere, Q6_K's peer may not be its fastest.
+        for kind, usual in (("q4_k", "repacked"), ("q6_k", "plain")):
+            theirs: dict[str, Maker] = {
+                f"ggml {kind.upper()}, {layout}": functools.partial(
+                    ggml.contestant, name=kind, layout=layout
+                )
+                for layout in ggml.layouts
+                if layout in (usual, "AMX")
+            }
+            ours = functools.partial(c.routed, format=kind, act_quant="int8")
+            every[f"{kind}-a8"] = Race(ours, theirs, "int8", 0.95, 1.5, k_step=256)
         peers: dict[str, Maker] = {
             "ONNX Runtime, int8": lambda w: c.onnx_int4(w, int8=True),
             **{
@@ -160,8 +177,9 @@ def main() -> None:
     for name in args.races or every:
         rows, table = [m for m in args.m if m <= every[name].most_rows], {}
         for shape, (n, k) in SHAPES.items():
-            table[shape] = measure(every[name], n, k, rows, args.rounds)
-            limits.measure()
+            if k % every[name].k_step == 0:
+                table[shape] = measure(every[name], n, k, rows, args.rounds)
+                limits.measure()
         tables[name] = rows, table
     print(
         f"{gr.probe('cpu')}, {torch.get_num_threads()} threads, torch {torch.__version__}; {limits}"

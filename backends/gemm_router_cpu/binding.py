@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 import gemm_router as gr
-from gemm_router_cpu.formats import FLOATS, FORMATS, Format
-from gemm_router_cpu.layout import PANEL, PANELS
+from gemm_router_cpu.formats import BLOCKWISE, FLOATS, FORMATS, PANEL, Format
+from gemm_router_cpu.layout import PANELS
 
 # The activations that the kernels have, by the names of csrc/common/types.h. Each GLU gives the
 # function of its gate, and that function's arguments.
@@ -21,7 +21,10 @@ GLUS: dict[str, Callable[[Any], tuple[str, float, float, float]]] = {
     "situglu": lambda glu: ("situ", glu.beta1, glu.beta2, 0),
 }
 GLU_LAYOUTS = ("halves", "interleaved", "blocks32")
-_OPTIONAL_PARTS = ("scales", "zeros", "global_scale", "input_scale", "g_idx")  # as in `Operands`
+_OPTIONAL_PARTS = (  # as in `Operands`
+    *("scales", "zeros", "global_scale", "input_scale", "g_idx"),
+    *("mins", "high", "super_scales", "super_mins"),
+)
 _ANY_TENSOR = torch.empty(0, device="cpu")
 
 
@@ -121,6 +124,7 @@ def make_plan(native: ModuleType, problem: gr.Problem, config: Config) -> bytes:
         residual=FLOATS[problem.residual_dtype],
         out=FLOATS[problem.out_dtype],
         weight=form.code,
+        blockwise=weight.format if weight.format in BLOCKWISE else "none",
         scale=form.scale or FLOATS[weight.scale_dtype],
         layout=weight.layout,
         act_quant_code=act_quant_code,
@@ -148,6 +152,8 @@ def bind(native: ModuleType, problem: gr.Problem, config: Config) -> gr.Kernel:
     """The kernel for a problem."""
     of, x = problem.weight, problem.x
     used = set(of.parts) - (set() if problem.static_input_scale else {"input_scale"})
+    if of.format in BLOCKWISE and of.layout == PANELS.name:
+        used &= {"codes", "input_scale"}  # the records hold the rest
     order = ("codes" if of.quantized else "data", *_OPTIONAL_PARTS)
     names = () if of.strides else tuple(name if name in used else None for name in order)
     helpers = (torch.Tensor.data_ptr, _ANY_TENSOR.data_ptr, torch.get_num_threads, _allocate)

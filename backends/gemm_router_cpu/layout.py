@@ -3,6 +3,7 @@
 A weight's row is cut into 32-bit words. A panel holds word 0 of its sixteen rows, which is one
 cache line, then word 1, and so on. Scales and zero points are arranged likewise, in their own
 dtype, unless one scale serves many rows. N is padded to a panel, and K to eight values.
+`records.py` arranges the panels of the blockwise formats.
 """
 
 from collections.abc import Mapping
@@ -10,17 +11,18 @@ from collections.abc import Mapping
 import torch
 
 import gemm_router as gr
-from gemm_router_cpu import memory
-from gemm_router_cpu.formats import FORMATS
+from gemm_router_cpu import memory, records
+from gemm_router_cpu.formats import BLOCKWISE, FORMATS, PANEL
 
-PANEL, K_STEP = 16, 8
+K_STEP = 8
 _MOST_PADDING = 1.05
 
 
 def require_little_padding(weight: gr.Operand) -> None:
     """Refuse a weight that is too small or ragged to be worth packing."""
     n, k = weight.shape[-2:]
-    padded = (n + -n % PANEL) * (k + -k % K_STEP)
+    step = records.record_values(weight) if weight.format in BLOCKWISE else K_STEP
+    padded = (n + -n % PANEL) * (k + -k % step)
     gr.require(padded <= _MOST_PADDING * n * k, "packing it would add over 5%")
 
 
@@ -51,6 +53,8 @@ class Panels(gr.Layout):
         (n, k), main = weight.shape, "codes" if weight.quantized else "data"
         padded_k, values = k + -k % K_STEP, parts[main]
         require_little_padding(weight)
+        if weight.format in BLOCKWISE:
+            return records.pack(weight, parts)
         width = padded_k * FORMATS[weight.format].bits // 8 // values.element_size()
         if values.stride() != (width, 1) or values.shape[1] < width or values.storage_offset() % 4:
             values = values.new_zeros(n, width)
@@ -62,6 +66,8 @@ class Panels(gr.Layout):
     def unpack(
         self, weight: gr.Operand, parts: Mapping[str, torch.Tensor], start: int, stop: int
     ) -> dict[str, torch.Tensor]:
+        if weight.format in BLOCKWISE:
+            return records.unpack(weight, parts, start, stop)
         form, main = FORMATS[weight.format], "codes" if weight.quantized else "data"
         width = -(-weight.shape[1] * form.bits // 8) // form.storage.itemsize
         plain = {main: _from_panels(parts[main], start, stop).view(form.storage)[:, :width]}

@@ -68,7 +68,8 @@ def test_it_packs_joins_and_multiplies(name):
     data = blocks(name, 32, 512)
     q = gr.QTensor.cat([gr.QTensor.from_gguf(rows, name) for rows in data.split([5, 27])])
     packed, x = gr.pack(q), torch.randn(3, 512)
-    assert packed.nbytes == q.nbytes and torch.equal(packed.dequantize(), values(data, name))
+    assert packed.nbytes <= 1.01 * q.nbytes and packed.layout != "plain"
+    assert torch.equal(packed.dequantize(), values(data, name))
     if name != "MXFP4":  # whose random exponents leave some columns nothing but rounding
         close(gr.route(x, packed), expected(x, values(data, name)))
 

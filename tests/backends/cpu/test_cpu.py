@@ -56,6 +56,7 @@ def test_a_plan_takes_exactly_its_fields():
     ("change", "error", "words"),
     [
         ({"weight": "nf4"}, ValueError, "do not know weight='nf4'"),
+        ({"weight": "blockwise", "blockwise": "q6_k"}, ValueError, "with that group_size"),
         ({"x": "int8"}, ValueError, "do not know x='int8'"),
         ({"act_quant_code": "int4"}, ValueError, "do not know act_quant_code='int4'"),
         ({"activation": "mish"}, ValueError, "do not know activation='mish'"),

@@ -38,6 +38,7 @@ struct Params {
   Index max_m_block;  // copied from the Isa
   FloatType x, bias, residual, out;
   WeightType weight;
+  BlockwiseFormat blockwise;
   ScaleType scale;
   Layout layout;
   ActQuant act_quant;
@@ -52,7 +53,10 @@ struct Params {
 
   bool packed() const { return layout == Layout::kPanels; }
   Index out_columns() const { return gating == Gating::kNone ? n : n / 2; }
-  Index k_steps() const { return ceil_div(k, kKStep); }
+  // A blockwise weight is multiplied in whole groups, of up to four k-steps.
+  Index k_steps() const {
+    return weight == WeightType::kBlockwise ? 4 * ceil_div(k, 4 * kKStep) : ceil_div(k, kKStep);
+  }
 
   // Whether x may be multiplied as 16-bit integers (see pack/x_int16.h).
   bool allows_int16() const {
@@ -69,6 +73,7 @@ struct Operands {
   char* out;
   const char *x, *weight, *bias, *residual, *row_scale, *alphas, *offsets;
   const char *scales, *zeros, *global_scale, *input_scale, *g_idx;
+  const char *mins, *high, *super_scales, *super_mins;  // of a plain blockwise weight
   float alpha;
 };
 

@@ -14,8 +14,11 @@ namespace gemm {
 // The type of x, the bias, the residual or the output.
 enum class FloatType { kF32, kF16, kBF16 };
 
-// The type of a weight's values or codes.
-enum class WeightType { kF32, kF16, kBF16, kInt4, kInt8, kE4M3, kE2M1 };
+// The type of a weight's values or codes. A kBlockwise weight has a BlockwiseFormat.
+enum class WeightType { kF32, kF16, kBF16, kInt4, kInt8, kE4M3, kE2M1, kBlockwise };
+
+// The formats that blockwise/ multiplies: ggml's and bitsandbytes'.
+enum class BlockwiseFormat { kNone, kQ4K, kQ5K, kQ6K, kQ5_0, kQ5_1, kNF4, kFP4 };
 
 enum class ScaleType { kF32, kF16, kBF16, kE4M3, kE8M0 };
 
@@ -55,6 +58,7 @@ constexpr WeightInfo info_of(WeightType type) {
     case WeightType::kInt8: return {"int8", 8, W::kHasInt16Decoder | W::kAllowsActOrder};
     case WeightType::kE4M3: return {"e4m3", 8, W::kNeedsSubnormals};
     case WeightType::kE2M1: return {"e2m1", 4, W::kHasInt16Decoder};
+    case WeightType::kBlockwise: return {"blockwise", 4, W::kHasInt16Decoder};
   }
   return {};
 }
@@ -82,6 +86,20 @@ constexpr int bytes_of(ScaleType type) {
 // Each name_of returns null for a value past the last enumerator.
 
 constexpr const char* name_of(WeightType type) { return info_of(type).name; }
+
+constexpr const char* name_of(BlockwiseFormat format) {
+  switch (format) {
+    case BlockwiseFormat::kNone: return "none";
+    case BlockwiseFormat::kQ4K: return "q4_k";
+    case BlockwiseFormat::kQ5K: return "q5_k";
+    case BlockwiseFormat::kQ6K: return "q6_k";
+    case BlockwiseFormat::kQ5_0: return "q5_0";
+    case BlockwiseFormat::kQ5_1: return "q5_1";
+    case BlockwiseFormat::kNF4: return "nf4";
+    case BlockwiseFormat::kFP4: return "fp4";
+  }
+  return nullptr;
+}
 
 constexpr const char* name_of(FloatType type) {
   switch (type) {

@@ -1,6 +1,7 @@
 // Chooses the arithmetic and the method for an m-block. The limits are in kTuning and kAmxTuning.
 #pragma once
 
+#include "blockwise/method.h"
 #include "decode/to_bf16.h"
 #include "decode/to_f32.h"
 #include "decode/to_int16.h"
@@ -87,23 +88,18 @@ const Method* choose_quantized_bf16(const Params& p, const Operands& o, const MB
           p, block, p.group_size == 16 ? for_this_core(kRows.nvfp4) : for_this_core(kRows.mxfp4));
     case WeightType::kF32:
     case WeightType::kF16:
-    case WeightType::kBF16: break;
+    case WeightType::kBF16:
+    case WeightType::kBlockwise: break;
   }
   return nullptr;
 }
 #endif
 
 #ifdef GEMM_HAS_INT16_DOT
-// Returns null if f32 is faster, because there are too many rows or too many outliers.
+// Returns null if f32 is faster.
 template <class D, int kDirectRows>
 const Method* int16_method(const Params& p, const Operands& o, const MBlock& block) {
-  if (block.rows > kTuning.int16.max_rows) return nullptr;
-  constexpr auto kLimits = kTuning.int16.max_outliers;
-  const int limit = block.rows <= 2    ? kLimits.up_to_2_rows
-                    : block.rows <= 16 ? kLimits.up_to_16_rows
-                                       : kLimits.more_rows;
-  const char* x = block.row(p, o, 0).data;
-  if (sample_outliers<D::kXBlockSteps>(x, p.x_row_stride, block.rows, p.k) > limit) return nullptr;
+  if (!int16_is_faster<D::kXBlockSteps>(p, block.row(p, o, 0), block.rows)) return nullptr;
   if constexpr (kDirectRows == kNoLimit)  // the predecoded kernels are then not compiled
     return &kMethod<Tiled<D>>;
   else
@@ -123,7 +119,8 @@ const Method* choose_int16(const Params& p, const Operands& o, const MBlock& blo
     case WeightType::kF32:
     case WeightType::kF16:
     case WeightType::kBF16:
-    case WeightType::kE4M3: break;
+    case WeightType::kE4M3:
+    case WeightType::kBlockwise: break;
   }
   return nullptr;
 }
@@ -156,7 +153,7 @@ const Method* choose_method(const Params& p, const Operands& o, const MBlock& bl
 #ifdef GEMM_HAS_BF16_DOT
   if (p.x == FloatType::kBF16 && !p.act_quant) {
     if (p.weight == WeightType::kBF16) return choose_dense_bf16(p, block, dot_gemv);
-    if (unconstrained && info_of(p.weight).bits <= 8)
+    if (unconstrained && info_of(p.weight).bits <= 8 && p.weight != WeightType::kBlockwise)
       if (const Method* method = choose_quantized_bf16(p, o, block)) return method;
   }
 #endif
@@ -172,6 +169,7 @@ const Method* choose_method(const Params& p, const Operands& o, const MBlock& bl
     case WeightType::kInt8: return f32_method<Int8ToF32>(p, o, block, kRows.int8);
     case WeightType::kE4M3: return f32_method<E4M3ToF32>(p, o, block, kRows.e4m3);
     case WeightType::kE2M1: return f32_method<E2M1ToF32>(p, o, block, kRows.e2m1);
+    case WeightType::kBlockwise: return choose_blockwise(p, o, block);
     case WeightType::kF16:
       return dot_gemv ? &kMethod<DotGemv<F32Reader<FloatType::kF16>>>
                       : f32_method<F16ToF32>(p, o, block, kRows.f16);

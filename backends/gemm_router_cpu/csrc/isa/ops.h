@@ -33,14 +33,20 @@ GEMM_INLINE U lookup_u8(const std::int8_t (&table)[16], U index);
 // Reads kLanes rows of kLanes words. Lane r of out[j] is word j of row r.
 GEMM_INLINE void transpose(const char* from, Index pitch, U out[kLanes]);
 
-// Sums each lane's four products of unsigned 4-bit values and signed bytes. If the instruction set
-// sets kInt8DotHas16BitSums, a lane holds two 16-bit sums, which `widen_sums` adds into 32 bits.
+// Sums each lane's four products of values from 0 to 63 and signed bytes. If the instruction set
+// sets kInt8DotHas16BitSums, a lane holds a 16-bit sum for each half, which may wrap around.
+// `widen_sums` adds the two into 32 bits.
 GEMM_INLINE I dot_int8(U nibbles, U bytes);
 GEMM_INLINE I dot_int8(U nibbles, U bytes, I sum);
 GEMM_INLINE I widen_sums(I sum);
 
 // Whether this core has enough vector units for decoding to hide behind the multiply-adds.
 inline bool has_fast_decode();
+
+#ifdef GEMM_HAS_F32_LOOKUP
+// Each lane picks one of the table's 16 by its low four bits.
+GEMM_INLINE F lookup_f32(F table, U index);
+#endif
 
 #ifdef GEMM_HAS_INT16_DOT
 // Sums each lane's two products of signed 16-bit values.

@@ -107,6 +107,17 @@ int sample_outliers(const char* x, Index pitch, int rows, Index k) {
   }
   return int(1000 * outliers / (count * kSize));
 }
+
+// It is slower than f32 with too many rows, or too many outliers.
+template <int kSteps>
+bool int16_is_faster(const Params& p, Row first, int rows) {
+  constexpr auto kLimits = kTuning.int16.max_outliers;
+  const int limit = rows <= 2    ? kLimits.up_to_2_rows
+                    : rows <= 16 ? kLimits.up_to_16_rows
+                                 : kLimits.more_rows;
+  return rows <= kTuning.int16.max_rows &&
+         sample_outliers<kSteps>(first.data, p.x_row_stride, rows, p.k) <= limit;
+}
 #endif
 
 GEMM_ISA_END

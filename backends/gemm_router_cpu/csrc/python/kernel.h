@@ -16,7 +16,7 @@ constexpr double kUnlockWork = 1 << 16;    // multiply-adds that repay releasing
 
 // What a kernel's calls share.
 struct Kernel {
-  static constexpr int kParts = 6;
+  static constexpr int kParts = 10;
 
   Plan plan;
   PyObject* given;  // the arguments of `bind`, which keep the other objects here alive
@@ -88,8 +88,8 @@ bool read_operands(const Kernel& kernel, PyObject* const* call, Py_ssize_t count
     static PyObject* const kName = PyUnicode_InternFromString("parts");
     PyObject* parts = kName ? PyObject_GetAttr(weight, kName) : PyErr_NoMemory();
     if (!parts) return false;
-    const char** fields[] = {&o.weight,       &o.scales,      &o.zeros,
-                             &o.global_scale, &o.input_scale, &o.g_idx};
+    const char** fields[] = {&o.weight, &o.scales, &o.zeros, &o.global_scale, &o.input_scale,
+                             &o.g_idx,  &o.mins,   &o.high,  &o.super_scales, &o.super_mins};
     for (int i = 0; i < Kernel::kParts; ++i) *fields[i] = address.of_part(parts, kernel.parts[i]);
     Py_DECREF(parts);
   }
@@ -189,8 +189,8 @@ PyObject* bind(PyObject*, PyObject* args) {
   PyObject *bytes, *names, *bound, **p = kernel.parts;
   if (!PyArg_ParseTuple(args, "OO!OOOO", &bytes, &PyTuple_Type, &names, &kernel.data_ptr, &bound,
                         &kernel.threads, &kernel.allocate) ||
-      !PyArg_ParseTuple(names, Py_SIZE(names) ? "OOOOOO" : "", p, p + 1, p + 2, p + 3, p + 4,
-                        p + 5) ||
+      !PyArg_ParseTuple(names, Py_SIZE(names) ? "OOOOOOOOOO" : "", p, p + 1, p + 2, p + 3, p + 4,
+                        p + 5, p + 6, p + 7, p + 8, p + 9) ||
       !read_plan(bytes, kernel.plan))
     return nullptr;
   if (PyCFunction_Check(bound) && PyCFunction_GetFlags(bound) == METH_NOARGS) {

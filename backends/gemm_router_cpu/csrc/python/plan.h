@@ -3,6 +3,7 @@
 
 #include <Python.h>
 
+#include "blockwise/records.h"
 #include "isa/entry.h"
 
 namespace gemm {
@@ -67,7 +68,9 @@ class Fields {
 const char* unsupported(const Params& p) {
   const bool e2m1 = p.weight == WeightType::kE2M1;
   const Index size = p.group_size;
-  if (size != 0 && size != 32 && size != 64 && size != 128 && !(size == 16 && e2m1))
+  if (p.weight == WeightType::kBlockwise
+          ? !has_group_size(p.blockwise, size)
+          : size != 0 && size != 32 && size != 64 && size != 128 && !(size == 16 && e2m1))
     return "that group_size";
   if (p.scale_rows != 1 && p.scale_rows != 128 && p.scale_rows < p.n) return "those scale_rows";
   if (e2m1 && bytes_of(p.scale) != 1) return "float scales";  // E2M1ToBf16 could not fold them
@@ -108,6 +111,7 @@ PyObject* make_plan(PyObject*, PyObject* args, PyObject* keywords) {
   fields.read("residual", p.residual);
   fields.read("out", p.out);
   fields.read("weight", p.weight);
+  fields.read("blockwise", p.blockwise);
   fields.read("scale", p.scale);
   fields.read("layout", p.layout);
   fields.read("act_quant_code", p.act_quant.code);

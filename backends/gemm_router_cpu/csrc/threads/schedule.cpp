@@ -37,7 +37,8 @@ Schedule make_schedule(const Params& p, const Operands& o, int threads) {
   s.threads = double(weighted_rows) * double(p.n) * double(p.k) < kParallelWork ? 1 : threads;
 
   const Index per_output = p.gating == Gating::kNone ? 1 : 2;
-  const Index padded_k = round_up(p.k, p.amx ? 2 * kPanel : kPanel);  // to the widest register
+  // K is padded to the widest register.
+  const Index padded_k = round_up(p.k_steps() * kKStep, p.amx ? 2 * kPanel : kPanel);
   Index cuts = ceil_div(most_rows, p.max_m_block), m_blocks;
   auto cut_rows = [&] {
     s.m_block = ceil_div(most_rows, cuts);
@@ -103,6 +104,8 @@ Schedule make_schedule(const Params& p, const Operands& o, int threads) {
   s.x_stat_floats = info_of(p.weight).has(WeightInfo::kNeedsXStats) || p.allows_int16()
                         ? round_up(3 * s.m_block * ceil_div(p.k, 32), kPanel)
                         : 0;
+  if (p.weight == WeightType::kBlockwise)  // three for each group, which has 16 values or more
+    s.x_stat_floats = round_up(3 * s.m_block * padded_k / 16, kPanel);
   s.thread_floats =
       std::max(p.act_quant ? padded_k : 0, p.act_order ? 2 * p.groups * kMaxTileColumns : 0);
   s.scratch_bytes = s.threads * kCacheLine +

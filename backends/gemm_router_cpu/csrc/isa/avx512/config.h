@@ -5,6 +5,7 @@
 #include "isa/tuning.h"
 
 #define GEMM_TARGET "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni,avx512vbmi,fma"
+#define GEMM_HAS_F32_LOOKUP 1
 #define GEMM_HAS_BF16_DOT 1
 #define GEMM_HAS_AMX 1
 
@@ -24,6 +25,7 @@ constexpr Tuning kTuning = {
     .blocks = {.max_m_block = 288},
     .dot_gemv = {.max_rows = 6, .max_sums = 24},
     .multi_panel_gemv = {.enabled = true, .vectors = {4, 4}, .prefetch = true},
+    .blockwise = {.direct_rows = 2, .tile_rows = 6},
     .f32 = {.e2m1 = 8},
     .int8 = {.int4 = {16, 48}},
     .bf16 = {.int4 = {16, 64},

@@ -21,11 +21,6 @@ GEMM_INLINE U lookup_u16(U table, U index) {
   return (U)_mm512_permutexvar_epi16((__m512i)index, (__m512i)table);
 }
 
-// Each lane picks one of the table's 16 by its low four bits.
-GEMM_INLINE F lookup_f32(F table, U index) {
-  return (F)_mm512_permutexvar_ps((__m512i)index, (__m512)table);
-}
-
 // Each byte picks one of the table's by its low seven bits.
 GEMM_INLINE U lookup_u7(const std::uint8_t (&table)[128], U index) {
   return (U)_mm512_permutex2var_epi8(load<__m512i>(table), (__m512i)index,

@@ -4,6 +4,7 @@
 #include "isa/tuning.h"
 
 #define GEMM_TARGET "avx512f,avx512bw,avx512dq,avx512vl,fma"
+#define GEMM_HAS_F32_LOOKUP 1
 #define GEMM_HAS_INT16_DOT 1
 
 namespace gemm {
@@ -22,6 +23,7 @@ constexpr Tuning kTuning = {
                .k_block_words = 128},  // so that two panels take half of L1
     .dot_gemv = {.max_rows = 6, .max_sums = 24},
     .multi_panel_gemv = {.enabled = true, .vectors = {4, 4}, .prefetch = true},
+    .blockwise = {.direct_rows = 2, .tile_rows = 6},
     .f32 = {.e2m1 = 12},
     .int16 = {.int4 = kNoLimit,
               .int8 = kNoLimit,

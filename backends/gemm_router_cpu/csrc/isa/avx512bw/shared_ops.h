@@ -29,6 +29,10 @@ GEMM_INLINE U lookup_u8(const std::int8_t (&table)[16], U index) {
   return (U)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)index);
 }
 
+GEMM_INLINE F lookup_f32(F table, U index) {
+  return (F)_mm512_permutexvar_ps((__m512i)index, (__m512)table);
+}
+
 GEMM_INLINE void store_u16(void* to, U value) { store(to, _mm512_cvtepi32_epi16((__m512i)value)); }
 
 GEMM_INLINE void store_f16(void* to, F value) {

@@ -23,6 +23,7 @@ constexpr Tuning kTuning = {
              .float_register_totals = false},
     .blocks = {.max_m_block = 144},
     .dot_gemv = {.max_rows = 2, .max_sums = 8},
+    .blockwise = {.direct_rows = 1, .tile_rows = kPortableTileRows},
     .f32 = {.e2m1 = kPortableTileRows},
 };
 

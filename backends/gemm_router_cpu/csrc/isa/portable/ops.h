@@ -30,7 +30,7 @@ GEMM_INLINE U lookup_u8(const std::int8_t (&table)[16], U index) {
 constexpr bool kInt8DotHas16BitSums = true;
 GEMM_INLINE I dot_int8(U nibbles, U bytes, I sum) {
   const S16 even = (S16)(bytes << 8 & 0xff00ff00u) >> 8, odd = (S16)bytes >> 8;
-  return (I)((S16)sum + ((S16)nibbles & 15) * even + ((S16)nibbles >> 8) * odd);
+  return (I)((U16)sum + ((U16)nibbles & 255) * (U16)even + ((U16)nibbles >> 8) * (U16)odd);
 }
 GEMM_INLINE I dot_int8(U nibbles, U bytes) { return dot_int8(nibbles, bytes, I{}); }
 GEMM_INLINE I widen_sums(I sum) { return ((I)((U)sum << 16) >> 16) + (sum >> 16); }
