@@ -14,9 +14,9 @@ from gemm_router.spec.formats import DENSE, FORMATS, PLAIN, WHOLE, Operand, code
 from gemm_router.spec.formats.record import Target
 from gemm_router.spec.problem import MAX_ALIGNMENT, Problem, dense_strides, extent
 
-_SPREAD = 2.5  # of a sum, so that each activation is seen where it bends
+SPREAD = 2.5  # of a sum, so that each activation is seen where it bends
 _ROW_SIZES = (1.0, 4.0, 0.4)  # then where it saturates, and where it is nearly straight
-_MOST_GROUPS = 6  # that are compared with the reference
+MOST_GROUPS = 6  # that are compared with the reference
 _WHOLE_VALUES = 1 << 21  # a weight with more is made of a sample's rows
 
 
@@ -169,7 +169,7 @@ class Source:
     def _segments(self, distinct: int) -> tuple[list[Segment], torch.Tensor | None]:
         """The rows to compare, and offsets that have empty groups and spare rows."""
         m, groups = self.problem.m, self.problem.groups
-        chosen = sorted({0, groups - 1, *self._integers(groups, _MOST_GROUPS - 2).tolist()})
+        chosen = sorted({0, groups - 1, *self._integers(groups, MOST_GROUPS - 2).tolist()})
         if self.problem.form != "grouped":
             return [Segment(g, g * m, g * m + m, min(m, distinct)) for g in chosen], None
         used = m - (m > 4)
@@ -179,6 +179,21 @@ class Source:
         spans = zip(chosen, [0, *ends], ends, strict=False)
         segments = [Segment(g, a, b, min(b - a, distinct)) for g, a, b in spans if b > a]
         return segments, offsets.cummax(0).values
+
+    def _bounded(self, size: float) -> float:
+        """A size for `x`, within what its dtype can hold with room to spare."""
+        limit = 1e3 if self.problem.dtype == torch.float16 else 1e15
+        return min(max(size, 1 / limit), limit) if 0 < size < math.inf else 1.0
+
+    def _fitted(self, weight: torch.Tensor | QTensor, x: torch.Tensor) -> torch.Tensor | QTensor:
+        """The weight, with any static `input_scale` made to suit `x`."""
+        if not self.problem.static_input_scale:
+            return weight
+        assert isinstance(weight, QTensor) and self.problem.act_quant is not None
+        form, old = FORMATS[self.problem.act_quant], weight.parts["input_scale"]
+        steps = torch.linspace(1, 2, old.numel(), dtype=torch.float32, device="cpu")
+        fitting = steps * x.abs().max() / (1.5 * (form.global_range or form.largest))
+        return weight.with_parts({"input_scale": fitting.reshape(old.shape).to(old)})
 
     def operands(
         self, weight: torch.Tensor | QTensor, distinct: int = sys.maxsize, gain: float = 1.0
@@ -199,18 +214,11 @@ class Source:
         def per_row(width: int) -> torch.Tensor:
             return self._normal(rows, width)[twin]
 
-        size = float(next(decoded_rows(weight))[1].norm(dim=1).median())
-        limit = 1e3 if p.dtype == torch.float16 else 1e15
-        size = min(max(_SPREAD / size, 1 / limit), limit) if 0 < size < math.inf else 1.0
+        norm = float(next(decoded_rows(weight))[1].norm(dim=1).median())
+        size = self._bounded(norm and SPREAD / norm)
         sizes = torch.tensor(_ROW_SIZES, dtype=torch.float32, device="cpu")[twin % len(_ROW_SIZES)]
         x = per_row(p.k).mul_(gain * size * sizes[:, None])
-        if p.static_input_scale:
-            assert isinstance(weight, QTensor) and p.act_quant is not None
-            reach = FORMATS[p.act_quant].global_range or FORMATS[p.act_quant].largest
-            old = weight.parts["input_scale"]
-            steps = torch.linspace(1, 2, old.numel(), dtype=torch.float32, device="cpu")
-            fitting = (steps * x.abs().max() / (1.5 * reach)).reshape(old.shape)
-            weight = weight.with_parts({"input_scale": fitting.to(old)})
+        weight = self._fitted(weight, x)
 
         def optional(values: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor | None:
             return None if dtype is None else self._place(values, dtype)

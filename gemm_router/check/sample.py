@@ -7,20 +7,18 @@ import math
 
 import torch
 
-from gemm_router.check.operands import Operands, Source
+from gemm_router.check.operands import MOST_GROUPS, SPREAD, Operands, Source
 from gemm_router.check.reference import Weight, effective_x, matrix_of, rows_of
 from gemm_router.quant.layouts import ROW_STEP, known_layouts
 from gemm_router.quant.parts import plain_parts
 from gemm_router.quant.qtensor import QTensor
 from gemm_router.spec.epilogue import Extras
-from gemm_router.spec.formats import DENSE, FORMATS, PLAIN, Operand
+from gemm_router.spec.formats import DENSE, PLAIN, Operand
 from gemm_router.spec.problem import Problem
 
-_SPREAD = 2.5  # of a sum, so that each activation is seen where it bends
-# Then where it saturates, and where it is nearly straight. With an activation the second row is the
-# first one negated, so that it shows whatever the first one's flattened.
+# An activation is seen where it bends, saturates and is nearly straight. With one, the second row
+# is the first one negated, so that it shows whatever the first one's flattened.
 _ROW_SIZES = (1.0, -3.0, 0.4, 1.5)
-_MOST_GROUPS = 6  # that are compared with the reference
 _SIZING_ROWS = 16  # of the weight, from which the size of x is chosen
 
 
@@ -55,10 +53,8 @@ class Sample(Source):
         last = len(self.compared) - 1
         self.groups = [self.compared[round(i * last / max(1, count - 1))] for i in range(count)]
 
-        size = self._size_of_x(weight)
-        limit = 1e3 if p.dtype == torch.float16 else 1e15
-        self.in_range = 1 / limit < size < limit
-        size = min(max(size, 1 / limit), limit) if 0 < size < math.inf else 1.0
+        size = self._bounded(ideal := self._size_of_x(weight))
+        self.in_range = size == ideal
         x = self._rows(p.k)
         if p.activation is not None and count > 1:
             x[:, 1] = x[:, 0]
@@ -71,7 +67,7 @@ class Sample(Source):
             if p.x.quantized
             else x.to(self._device, DENSE[p.x.format])
         )
-        self._weight = self._with_input_scale(weight, x) if p.static_input_scale else weight
+        self._weight = self._fitted(weight, x)
 
         columns, alphas = p.out_shape[-1], p.groups if p.alpha == "per_group" else 1
         self._alpha = None if p.alpha == "one" else 0.6 + 0.3 * self._normal(alphas).sigmoid()
@@ -96,7 +92,7 @@ class Sample(Source):
         groups = self.problem.groups
         if groups == 1:
             return [0]
-        most = _MOST_GROUPS if self.entries > 1 else min(_MOST_GROUPS, self.count // 2 + 1)
+        most = MOST_GROUPS if self.entries > 1 else min(MOST_GROUPS, self.count // 2 + 1)
         if most == 1:
             return [groups - 1]
         return sorted({0, groups - 1, *self._integers(groups, most - 2).tolist()})
@@ -107,14 +103,7 @@ class Sample(Source):
         rows = rows_of(rows, 0, min(n, _SIZING_ROWS))
         values = rows.dequantize() if isinstance(rows, QTensor) else rows.float()
         norm = float(values.norm(dim=1).median())
-        return _SPREAD / norm if norm else math.inf
-
-    def _with_input_scale(self, weight: Weight, x: torch.Tensor) -> QTensor:
-        assert isinstance(weight, QTensor) and self.problem.act_quant is not None
-        form, old = FORMATS[self.problem.act_quant], weight.parts["input_scale"]
-        steps = torch.linspace(1, 2, old.numel(), dtype=torch.float32, device="cpu")
-        fitting = steps * x.abs().max() / (1.5 * (form.global_range or form.largest))
-        return weight.with_parts({"input_scale": fitting.reshape(old.shape).to(old)})
+        return SPREAD / norm if norm else math.inf
 
     def order(self, m: int, first: int = 0) -> torch.Tensor:
         """Which row each of `m` rows repeats. Those from `first` on are each there, while they fit.

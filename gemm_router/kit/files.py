@@ -2,31 +2,14 @@
 
 import contextlib
 import errno
-import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-MAX_BYTES = 1 << 16
 
 
 class NewerFile(Exception):
     """A later release wrote the file, so it must be left as it is."""
-
-
-def read_record(path: Path, version: int) -> dict[str, Any] | None:
-    """The file's object, or None if it is missing, damaged or longer than `MAX_BYTES`."""
-    try:
-        with path.open("rb") as file:
-            record = json.loads(file.read(MAX_BYTES))
-    except (OSError, ValueError, RecursionError):
-        return None
-    found = record.get("version") if isinstance(record, dict) else None
-    if isinstance(found, int) and found > version:
-        raise NewerFile(path)
-    return dict(record) if found == version else None
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -47,11 +30,6 @@ def replace(path: Path, text: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
-
-
-def write_record(path: Path, version: int, record: Mapping[str, object]) -> None:
-    """`replace` it with a versioned object."""
-    replace(path, json.dumps({"version": version, **record}, indent=2).encode())
 
 
 @contextlib.contextmanager

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gemm_router.check.operands import with_fewer
+from gemm_router.check.shrink import with_small_call
 from gemm_router.routing.choices import Choice, offers
-from gemm_router.routing.plan.products import shorter
+from gemm_router.routing.plan.checking import like
 from gemm_router.spec.formats import Operand
 from gemm_router.spec.problem import Problem
 
@@ -70,4 +71,4 @@ def stand_ins(choice: Choice) -> Iterator[Choice]:
     offered = (c for problem in _smaller(choice.problem) for c in offers(choice.entry, problem))
     same = [c for c in offered if kernel_of(c) == kernel_of(choice)]
     same.sort(key=lambda one: not _has_the_config(one, choice))
-    return map(shorter, [*same, choice])
+    return (like(one, with_small_call(one.problem)) for one in (*same, choice))

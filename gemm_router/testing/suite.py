@@ -15,7 +15,7 @@ from gemm_router.check.passes import check_pass
 from gemm_router.check.verify import Known, Mismatch, allocating, bits_of, compare, run_guarded
 from gemm_router.device import Device, probe
 from gemm_router.errors import Unsupported
-from gemm_router.quant.layouts import PLAIN_LAYOUT, SWIZZLED_LAYOUT, Layout, known_layouts
+from gemm_router.quant.layouts import PLAIN_LAYOUT, SWIZZLED_LAYOUT, known_layouts
 from gemm_router.quant.qtensor import QTensor
 from gemm_router.registry import Entry, entry_of
 from gemm_router.routing.choices import Choice, ask, offers
@@ -31,22 +31,15 @@ def _input_bits(operands: Operands) -> list[bytes]:
     return [bits_of(t) for t in operands.tensors()]
 
 
-def _in_layout(problem: Problem, layout: Layout) -> Problem:
-    known_layouts[layout.name] = layout
-    parts = problem.weight.parts or ("data",)
-    return replace(
-        problem, weight=problem.weight._replace(layout=layout.name, parts=parts, strides=())
-    )
-
-
 def in_each_layout(entry: Entry, problem: Problem) -> Iterator[Problem]:
     """The problem, and for a plain weight the same in each layout that the backend may read."""
     assert entry.backend is not None
-    swizzles = can_swizzle(problem.weight)
     yield problem
-    for layout in (*[SWIZZLED_LAYOUT] * swizzles, *entry.backend.layouts):
-        if problem.weight.layout == PLAIN:
-            yield _in_layout(problem, layout)
+    if (of := problem.weight).layout == PLAIN:
+        for layout in (*[SWIZZLED_LAYOUT] * can_swizzle(of), *entry.backend.layouts):
+            known_layouts[layout.name] = layout
+            packed = of._replace(layout=layout.name, parts=of.parts or ("data",), strides=())
+            yield replace(problem, weight=packed)
 
 
 def offered(entry: Entry, case: Case, problem: Problem) -> list[Choice]:

@@ -187,7 +187,8 @@ def _new_race(
 def tune_layout(call: Call, m: int | None, pack: Packer) -> None:
     """Bring the store up to date for the call's weight. `m` is the hint."""
     problem = derive(call)
-    with runtime(problem.device.type).activate(problem.device.index):
+    host = runtime(problem.device.type)
+    with host.activate(problem.device.index), host.allowing_syncs():
         if not (run := open_run(call, problem)):
             return
         family = WeightFamily.of(problem, m)

@@ -85,9 +85,8 @@ def derive(call: Call, device: Device | None = None) -> Problem:
     form, dtype, out_dtype, out_shape = validate(call)
     if call.out and overlaps_itself(call.out):
         raise InvalidRequest(f"out has strides {list(call.out.strides)}, so its elements overlap")
-    x, x_pitches = _operand(call.x, 3 if form == "batched" else 2)
-    if steady := call.settings.batch_invariant:
-        x, x_pitches = _operand(_as_copied(call.x), 3 if form == "batched" else 2)
+    steady = call.settings.batch_invariant
+    x, x_pitches = _operand(_as_copied(call.x) if steady else call.x, 3 if form == "batched" else 2)
     weight, weight_pitches = _operand(call.weight, 2 if form == "plain" else 3)
     bits = MAX_ALIGNMENT | out_shape[-1] * out_dtype.itemsize
     for value in (*x_pitches, *weight_pitches):

@@ -36,12 +36,12 @@ _REFERENCE_ROWS = 32  # a call with this many costs about what the reference doe
 _RETRIES = 3  # for a kernel that was wrong once, since its fault may be a race
 
 
-def like(choice: Choice, problem: Problem) -> Choice | None:
-    """The same tactic for another problem, if the backend has it ready."""
+def like(choice: Choice, problem: Problem) -> Choice:
+    """The same tactic for another problem if the backend has it ready, or else the one given."""
     if problem == choice.problem:
         return choice
     same = (c for c in offers(choice.entry, problem) if c.tactic.name == choice.tactic.name)
-    return next((c for c in same if c.tactic.ready), None)
+    return next((c for c in same if c.tactic.ready), choice)
 
 
 def is_exempt(choice: Choice) -> bool:
@@ -62,7 +62,7 @@ class Check:
         self, call: Call, choice: Choice, kernel: Kernel, build: Callable[[Choice], Kernel]
     ) -> None:
         self.call, self._built, self._build = call, (choice, kernel), build
-        self.choice = like(choice, shrink.with_small_call(choice.problem)) or choice
+        self.choice = like(choice, shrink.with_small_call(choice.problem))
         self.problem = self.choice.problem
         self.is_small = self.problem.n * self.problem.k <= _SMALL_WEIGHT
         # Other sizes that share the reference, so that every later M has a cheap baseline.
@@ -147,7 +147,7 @@ class Check:
         except Mismatch as error:
             mismatch = str(error)
         p = self.problem
-        choice = like(self.choice, replace(p, weight=shrink.without_gaps(p.weight))) or self.choice
+        choice = like(self.choice, replace(p, weight=shrink.without_gaps(p.weight)))
         try:
             copy = _copy_of(weight, choice.problem)
         except Exception as error:
@@ -169,7 +169,7 @@ class Check:
 
     def _by_reference(self, weight: Weight) -> None:
         if not self._on_steady_weight(weight, lambda c, w, _: self._against_reference(c, w)):
-            choice = like(self.choice, shrink.with_small_weight(self.problem)) or self.choice
+            choice = like(self.choice, shrink.with_small_weight(self.problem))
             self._against_reference(choice, Source(choice.problem, seed=0).weight(), own=True)
 
     def run(self, weight: Weight, references: References | None = None) -> None:

@@ -31,14 +31,13 @@ def make_ready(
     if not permission.granted:
         pass_over(choice, permission.reason, permission.faulty)
         return None
-    host = runtime(choice.problem.device.type)
-    checks, stage = settings.verify and host.holds_values, "failed to build"
+    checks = settings.verify and runtime(choice.problem.device.type).holds_values
+    stage = "failed to build"
     try:
-        with host.allowing_syncs():
-            built = build()
-            if checks and not history.is_checked(choice):
-                stage = "failed its check"
-                check(built)
+        built = build()
+        if checks and not history.is_checked(choice):
+            stage = "failed its check"
+            check(built)
     except Exception as error:
         blame(choice, stage, error)
         return None

@@ -65,7 +65,7 @@ def _pass(*fields: Any) -> Pass:
     if (found := _passes.get(fields)) is None:
         layer = Layer(*fields)
         host = runtime(layer.device.type)
-        with host.activate(layer.device.index):
+        with host.activate(layer.device.index), host.allowing_syncs():
             found = _find(layer)
             if not host.capturing():  # there, one that is not yet checked has been left out
                 _passes.put(layer, found)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from gemm_router.backend import Kernel
-from gemm_router.check.shrink import with_small_call
 from gemm_router.check.verify import References
 from gemm_router.device import runtime
 from gemm_router.quant.layouts import swizzle
@@ -16,7 +15,7 @@ from gemm_router.registry import registry
 from gemm_router.routing.choices import Choice
 from gemm_router.routing.key import NO_EXTRAS, Call
 from gemm_router.routing.plan.adapt import operand_step
-from gemm_router.routing.plan.checking import Check, is_exempt, like
+from gemm_router.routing.plan.checking import Check, is_exempt
 from gemm_router.routing.plan.first_use import make_ready
 from gemm_router.routing.plan.passes import find_pass
 from gemm_router.settings import Settings
@@ -91,11 +90,6 @@ def _in_rows(kernel: Kernel, problem: Problem) -> Kernel:
         return made.view(shape) if out is None else out
 
     return merged
-
-
-def shorter(choice: Choice) -> Choice:
-    """The same tactic for fewer rows, if the problem is tall and the backend offers that."""
-    return like(choice, with_small_call(choice.problem)) or choice
 
 
 def ready_product(

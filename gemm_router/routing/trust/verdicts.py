@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 import os
 import shlex
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from gemm_router.routing.choices import Choice
 from gemm_router.settings import PREFIX, Settings, warn_of_no_home
 
 VERSION = 1  # of a verdict's file
+MAX_BYTES = 1 << 16
 PASSES = "(passes)"  # the name of the trial that all of a backend's passes share
 _FOLDER = "trials"
 
@@ -71,21 +73,28 @@ def _key(trial: Trial, path: Path | None) -> tuple[Path | None, int, str, str]:
     return path, trial.entry.serial, trial.name, trial.device.model
 
 
-def _read(path: Path) -> dict[str, Any] | None:
-    with contextlib.suppress(files.NewerFile):
-        record = files.read_record(path, VERSION)
-        if record and isinstance(record.get("passed"), bool):
+def _load(path: Path) -> dict[str, Any]:
+    """The file's object, or an empty one if it is missing, damaged or too long."""
+    with contextlib.suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
+        if isinstance(record := json.loads(file.read(MAX_BYTES)), dict):
             return record
-    return None
+    return {}
 
 
-def _how_to_clear(trial: Trial, settings: Settings) -> str:
+def _read(path: Path) -> dict[str, Any] | None:
+    record = _load(path)
+    is_verdict = record.get("version") == VERSION and isinstance(record.get("passed"), bool)
+    return record if is_verdict else None
+
+
+def _failure(record: dict[str, Any], trial: Trial, settings: Settings) -> str:
+    """Its reason, and how to clear it."""
     variable, folder = f"{PREFIX}CACHE_DIR", settings.cache_dir
     finds_it = not folder or folder == os.environ.get(variable)
     where = "" if finds_it else f"with {variable}={shlex.quote(str(folder))}, "
     return (
-        f"{where}`gemm-router cache clear --failures` clears this, and "
-        f"`gemm-router selftest --backend {trial.entry.name}` tries again"
+        f"{record.get('reason')} ({where}`gemm-router cache clear --failures` clears this, and "
+        f"`gemm-router selftest --backend {trial.entry.name}` tries again)"
     )
 
 
@@ -95,7 +104,7 @@ def stored_verdict(trial: Trial, settings: Settings) -> Verdict | None:
     key = _key(trial, path)
     if key not in _verdicts and path and (record := _read(path)):
         if not record["passed"]:
-            return Verdict(False, f"{record.get('reason')} ({_how_to_clear(trial, settings)})")
+            return Verdict(False, _failure(record, trial, settings))
         _verdicts[key] = Verdict(True)
     return _verdicts.get(key)
 
@@ -110,19 +119,21 @@ def store_verdict(trial: Trial, verdict: Verdict, settings: Settings) -> None:
     if path is None:
         warn_of_no_home()
         return
-    with contextlib.suppress(OSError, files.NewerFile):
-        files.read_record(path, VERSION)
+    if isinstance(found := _load(path).get("version"), int) and found > VERSION:
+        return  # a later release's
+    with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        files.write_record(path, VERSION, trial.subject | verdict._asdict())
+        record = {"version": VERSION} | trial.subject | verdict._asdict()
+        files.replace(path, json.dumps(record, indent=2).encode())
         if not verdict.passed:
             _verdicts.pop(_key(trial, path), None)
 
 
 def _failure_files(cache: Path | None) -> Iterator[tuple[Path, dict[str, Any]]]:
-    paths: list[Path] = []
     with contextlib.suppress(OSError):
-        paths = sorted((cache / _FOLDER).glob("*.json")) if cache else []
-    return ((path, record) for path in paths if (record := _read(path)) and not record["passed"])
+        for path in sorted((cache / _FOLDER).glob("*.json")) if cache else []:
+            if (record := _read(path)) and not record["passed"]:
+                yield path, record
 
 
 def stored_failures(entry: Entry, device: Device, settings: Settings) -> dict[str, str]:
@@ -131,7 +142,7 @@ def stored_failures(entry: Entry, device: Device, settings: Settings) -> dict[st
     for path, record in _failure_files(settings.cache_path):
         trial = Trial(entry, str(record.get("tactic")), device)
         if trial.path(settings) == path:
-            failures[trial.name] = f"{record.get('reason')} ({_how_to_clear(trial, settings)})"
+            failures[trial.name] = _failure(record, trial, settings)
     return failures
 
 
