@@ -30,9 +30,17 @@ NO_TORCH = ("pip", "build")
 MOST_BYTES, MOST_FILES, HIGH_FILE = 1 << 20, 64, 768
 
 
+def python_path(environment):
+    folders = str(environment.get("PYTHONPATH", "")).split(os.pathsep)
+    return [os.path.abspath(folder) for folder in folders if folder]
+
+
 def read_at_start(environment):
+    """Those variables, and the `sitecustomize` that Python would run."""
     named = {name: str(value) for name, value in environment.items() if name != "PYTHONPATH"}
-    return {name: value for name, value in named.items() if name.startswith(READ_AT_START)}
+    scripts = (f"{folder}/sitecustomize.py" for folder in python_path(environment))
+    early = {name: value for name, value in named.items() if name.startswith(READ_AT_START)}
+    return early, next(filter(os.path.exists, scripts), None)
 
 
 def split_command(command):
@@ -160,11 +168,6 @@ def moved_up(file):
     return moved
 
 
-def python_path():
-    folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return [os.path.abspath(folder) for folder in folders if folder]
-
-
 def become(request, replies, files):
     """Make this fork what the request asks for, and run its program."""
     (flags, words), environment, folder, places, new_session = request
@@ -175,7 +178,7 @@ def become(request, replies, files):
     for place, file in zip(places, list(map(moved_up, files)), strict=True):
         os.dup2(file, place)
         os.close(file)
-    own_path = [entry for entry in sys.path if entry not in python_path()]
+    own_path = [entry for entry in sys.path if entry not in python_path(os.environ)]
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
@@ -185,7 +188,7 @@ def become(request, replies, files):
     if "-Wignore" in flags:
         warnings.simplefilter("ignore")
     first = {"-c": "", "-m": folder}.get(words[0], os.path.dirname(os.path.abspath(words[0])))
-    sys.path[:] = dict.fromkeys([first] * ("-P" not in flags) + python_path() + own_path)
+    sys.path[:] = dict.fromkeys([first] * ("-P" not in flags) + python_path(os.environ) + own_path)
     importlib.invalidate_caches()
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     if words[0] == "-c":

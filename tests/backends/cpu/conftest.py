@@ -1,7 +1,10 @@
 import pytest
+import torch
 
 
 @pytest.fixture(autouse=True)
-def two_threads(threads):
+def two_threads():
     """The other tests have one, which would leave the kernels' division of work untried."""
-    threads(2)
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)

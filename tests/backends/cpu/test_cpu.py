@@ -190,7 +190,8 @@ def test_any_thread_count(threads, count, shape):
 
 def test_one_openmp_runtime_serves_torch_and_the_kernels():
     with open("/proc/self/maps") as maps:
-        assert len({line.split()[-1] for line in maps if "libgomp" in line}) == 1
+        # Other wheels bundle a copy under a name of their own, which the kernels cannot link to.
+        assert len({line.split()[-1] for line in maps if "/libgomp.so" in line}) == 1
 
 
 @pytest.mark.parametrize("isa", ISAS)
