@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import gemm_router as gr
+from gemm_router import kit
 from gemm_router.check.verify import verify
 from gemm_router_cpu import binding, library
 from gemm_router_cpu.rules import CpuBackend
@@ -157,6 +158,58 @@ def test_int8_activations_give_the_portable_kernels_sums(isa, group, m):
         run(name, x, w, act_quant="int8", out_dtype=torch.float32) for name in (isa, "portable")
     )
     torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_a_few_tokens_in_groups_of_32(isa, dtype, symmetric):
+    """The ups start inside a panel, and the last panel is not full."""
+    x, w = operands(5, 158, 576, dtype)
+    plain = gr.quantize(w, "int4", group_size=32, symmetric=symmetric)
+    options = {"activation": gr.SwiGLU(), "act_quant": "int8", "out_dtype": torch.float32}
+    want, packed = run("portable", x, plain, **options), gr.pack(plain, backend="cpu")
+    assert packed.layout != plain.layout
+    for m, splits in itertools.product([1, 2, 3, 4], [1, 3]):
+        got = run(isa, x[:m], packed, splits, **options)
+        torch.testing.assert_close(got, want[:m], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("group", [32, 128, 1037])
+@pytest.mark.parametrize("m", [1, 7, 13, MANY_ROWS])
+def test_int8_by_int8_is_exact_at_the_ends_of_both_ranges(isa, group, m):
+    """Pairs of such products overflow 16 bits. The sums stay within float32's integers."""
+    x, codes = torch.randint(-127, 128, (m, 1037)), torch.randint(-128, 128, (47, 1037))
+    x[0, :1000], x[:, -1], codes[0], codes[1] = -127, 127, -128, 127
+    x[1:2, :1000] = 127
+    w = gr.QTensor.from_parts("int8", codes.to(torch.int8), torch.ones(47, -(-1037 // group)))
+    for weight, splits in ((w, 1), (gr.pack(w, backend="cpu"), 3)):
+        got = run(isa, x.float(), weight, splits, act_quant="int8")
+        assert torch.equal(got.long(), x @ codes.T)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("m", [2, MANY_ROWS])
+def test_int8_by_int8_overflows_only_where_the_result_does(isa, m):
+    x, w = operands(m, 32, 512)
+    w = gr.quantize(w, "int8")
+    got, want = (run(isa, x * size, w, act_quant="int8") for size in (2.0**120, 1))
+    torch.testing.assert_close(got / 2.0**120, want)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_int8_activations_whose_scale_is_not_a_normal_number(isa, format):
+    x, w = operands(12, 32, 64)
+    x[0], x[1], x[2], x[3, 5], x[4, 40] = 0, x[1] * 1e-42, x[2] * 1e-37, torch.inf, torch.nan
+    w = gr.pack(gr.quantize(w * 1e20, format, group_size=32), backend="cpu")
+    rounded = kit.quantize_activations(gr.explain(x, w, act_quant="int8").problem, x, w, None)
+    want = rounded.dequantize(torch.float64) @ w.dequantize(torch.float64).T
+    for rows in (slice(None), *(slice(r, r + 1) for r in range(5))):
+        got = run(isa, x[rows], w, act_quant="int8").double()
+        size = want[rows].abs().amax(1, keepdim=True).clamp(min=1e-300)
+        torch.testing.assert_close(got / size, want[rows] / size, rtol=0, atol=1e-5, equal_nan=True)
 
 
 @pytest.mark.slow

@@ -39,25 +39,26 @@ void amx_pack_x_bf16(const AmxRowTiles& tiles, Index k, Row row, std::uint32_t* 
   }
 }
 
-// Quantizes and orders a row as pack_x_int8 does. The scales are written as [group][row].
-template <FloatType kType>
+// Quantizes and orders a row as pack/x_int8.h does. The scales are written as [group][row].
+template <class D, FloatType kType>
 void amx_pack_x_int8(const AmxRowTiles& tiles, const Params& p, const char* x, std::uint32_t* to,
                      float* scale, int rows) {
   constexpr std::int8_t kEvensThenOdds[] = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
   const Row row = {x, kType};
   const Index k = p.k, group = group_steps(p) * kKStep;
   const Index values = tiles.steps * kKStep, pitch = tiles.offset(0, 1);
-  const float row_max = p.group_size ? 0 : absmax(row, 0, k);
+  const bool by_group = p.act_quant.block;
+  const float row_max = by_group ? 0 : absmax(row, 0, k);
   for (Index first = 0; first < k; first += group, scale += rows) {
     const Index end = std::min(first + group, k);
-    *scale = (p.group_size ? absmax(row, first, end - first) : row_max) / 127;
-    const F by = splat(divisor(*scale));
+    const Int8Rounding rounding(by_group ? absmax(row, first, end - first) : row_max);
+    *scale = rounding.scale;
     for (Index at = first; at < end; at += values, to += pitch) {
       store_first_words(to, U{}, tiles.words);
       for (Index i = 0; i < std::min(values, end - at); i += kLanes) {
         const F value = load_floats(kType, row.at(at + i), end - at - i);
-        const U codes = (U) __builtin_convertvector(nearest_code(kInt8Grid, value / by), I);
-        store_u8(to + i / 4, codes, kEvensThenOdds);
+        const U codes = (U) __builtin_convertvector(rounding.code(value), I);
+        D::kWords == 1 ? store_u8(to + i / 4, codes, kEvensThenOdds) : store_u8(to + i / 4, codes);
       }
     }
   }

@@ -13,7 +13,8 @@ GEMM_ISA_BEGIN
 
 template <class D>
 struct AmxTiled {
-  static constexpr bool kInt8 = std::is_same_v<D, Int4ToInt8>;  // or else it multiplies bf16
+  // Otherwise it multiplies bf16.
+  static constexpr bool kInt8 = std::is_same_v<D, Int4ToInt8> || std::is_same_v<D, Int8ToInt8>;
   static constexpr bool kQuantizesX = kInt8;
   static constexpr int kPackRows = 4;
 
@@ -22,7 +23,7 @@ struct AmxTiled {
     std::uint32_t* to = m_block.x + tiles.row_offset(index);
     if constexpr (kInt8)
       with_type(row.type, [&](auto type) {
-        amx_pack_x_int8<type()>(tiles, p, row.data, to, m_block.x_stats + index, m_block.rows);
+        amx_pack_x_int8<D, type()>(tiles, p, row.data, to, m_block.x_stats + index, m_block.rows);
       });
     else
       amx_pack_x_bf16<D>(tiles, p.k, row, to);
@@ -35,7 +36,7 @@ struct AmxTiled {
     const WeightMatrix<D::kWords> weight(p, o, m_block.batch);
     const Scales scales(p, o, m_block.batch, D::kFoldsScale);
     const int group = group_steps(p), shift = __builtin_ctz(group), passes = (tiles.count + 1) / 2;
-    const bool by_group = kInt8 || (D::kScaled && !D::kFoldsScale && p.groups > 1);
+    const bool by_group = D::kScaled && !D::kFoldsScale && p.groups > 1;
     KBlockBuffers buffers;
 
     TileOrder order(p, task, k_block_steps(p, m_block.rows), amx_x_exceeds_l2(p, m_block.rows));
@@ -124,10 +125,12 @@ struct AmxTiled {
     for (int r = from; r < to; ++r) {
       GEMM_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
-        F value = load<F>(stored + r * kTileColumns + v * kLanes);
-        if constexpr (kInt8) value = to_float((U)value) * group.x_scales[r];
+        const F value = load<F>(stored + r * kTileColumns + v * kLanes);
         float* sum = group.sums + r * pitch + v * kLanes;
-        store(sum, fma(value, scale[v], load<F>(sum)));
+        if constexpr (kInt8)
+          store(sum, fma(to_float((U)value) * scale[v], splat(group.x_scales[r]), load<F>(sum)));
+        else
+          store(sum, fma(value, scale[v], load<F>(sum)));
       }
     }
   }

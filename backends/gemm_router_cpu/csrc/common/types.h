@@ -55,7 +55,8 @@ constexpr WeightInfo info_of(WeightType type) {
     case WeightType::kBF16: return {"bf16", 16, 0};
     case WeightType::kInt4:
       return {"int4", 4, W::kHasInt16Decoder | W::kNeedsXStats | W::kAllowsActOrder};
-    case WeightType::kInt8: return {"int8", 8, W::kHasInt16Decoder | W::kAllowsActOrder};
+    case WeightType::kInt8:
+      return {"int8", 8, W::kHasInt16Decoder | W::kNeedsXStats | W::kAllowsActOrder};
     case WeightType::kE4M3: return {"e4m3", 8, W::kNeedsSubnormals};
     case WeightType::kE2M1: return {"e2m1", 4, W::kHasInt16Decoder};
     case WeightType::kBlockwise: return {"blockwise", 4, W::kHasInt16Decoder};

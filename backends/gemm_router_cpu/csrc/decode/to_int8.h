@@ -1,4 +1,5 @@
-// Decoders for an INT4 weight times x quantized to bytes, which is what act_quant="int8" asks for.
+// Decoders for x quantized to bytes, which is what act_quant="int8" asks for. Except on AMX, an
+// INT8 weight's are in int8_by_int8.h.
 #pragma once
 
 #include "decode/decoder.h"
@@ -28,6 +29,14 @@ struct Int4ToInt8 : Decoder {
   }
   static GEMM_INLINE U operand(const char* words, int op, U zero) {
     return (U)((U8)Int4ToUint8::operand(words, op) - (U8)zero);
+  }
+};
+
+struct Int8ToInt8 : Decoder {
+  static constexpr int kWords = 2, kOps = 2;
+  static constexpr bool kScaled = true;
+  static GEMM_INLINE U operand(const char* words, int op, U) {
+    return load<U>(words + op * kWordPitch);
   }
 };
 

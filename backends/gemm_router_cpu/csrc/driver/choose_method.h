@@ -9,6 +9,7 @@
 #include "isa/amx/tuning.h"
 #include "methods/axpy_gemv.h"
 #include "methods/dot_gemv.h"
+#include "methods/int4_gemv.h"
 #include "methods/multi_panel_gemv.h"
 #include "methods/tiled.h"
 #ifdef GEMM_HAS_AMX
@@ -126,6 +127,28 @@ const Method* choose_int16(const Params& p, const Operands& o, const MBlock& blo
 }
 #endif
 
+const Method* int4_by_int8(const Params& p, const MBlock& block) {
+  if (Int4Gemv::suits(p, block.rows)) return &kMethod<Int4Gemv>;
+  constexpr auto kAmxRows = kAmxTuning.min_rows;
+  const Method* amx = amx_method<Int4ToInt8>(
+      p, block, p.group_size == 32 ? kAmxRows.int4_by_int8_in_groups_of_32 : kAmxRows.int4_by_int8);
+  return amx ? amx : integer_method<Int4ToUint8>(block, for_this_core(kTuning.int8.int4));
+}
+
+// Returns null if the instruction set has no suitable dot product.
+const Method* int8_by_int8(const Params& p, const MBlock& block) {
+  if (const Method* amx = amx_method<Int8ToInt8>(p, block, kAmxTuning.min_rows.int8_by_int8))
+    return amx;
+#if defined(GEMM_HAS_BYTE_DOT)
+  return &kMethod<Tiled<Int8Dot>>;
+#elif defined(GEMM_HAS_INT16_DOT)
+  return block.rows <= kTuning.int8_by_int8_direct_rows ? &kMethod<Tiled<Int8Dot>>
+                                                        : &kMethod<Tiled<Int8Winograd, Int8Dot>>;
+#else
+  return nullptr;
+#endif
+}
+
 // Returns null unless the weight is dense and transposed, and the rows are few.
 const Method* axpy_method(const Params& p, const MBlock& block) {
   const int bytes = info_of(p.weight).bits / 8;
@@ -143,12 +166,10 @@ const Method* choose_method(const Params& p, const Operands& o, const MBlock& bl
   const bool unconstrained = !p.invariant && !p.act_order;
   const bool dot_gemv = unconstrained && !p.packed() && block.rows <= kTuning.dot_gemv.max_rows &&
                         p.w_k_stride == info_of(p.weight).bits / 8;
-  if (unconstrained && p.weight == WeightType::kInt4 && p.act_quant.code == QuantType::kInt8) {
-    constexpr auto kAmxRows = kAmxTuning.min_rows;
-    const Method* amx = amx_method<Int4ToInt8>(
-        p, block,
-        p.group_size == 32 ? kAmxRows.int4_by_int8_in_groups_of_32 : kAmxRows.int4_by_int8);
-    return amx ? amx : integer_method<Int4ToUint8>(block, for_this_core(kTuning.int8.int4));
+  if (unconstrained && p.act_quant.code == QuantType::kInt8) {
+    if (p.weight == WeightType::kInt4) return int4_by_int8(p, block);
+    if (p.weight == WeightType::kInt8)
+      if (const Method* method = int8_by_int8(p, block)) return method;
   }
 #ifdef GEMM_HAS_BF16_DOT
   if (p.x == FloatType::kBF16 && !p.act_quant) {

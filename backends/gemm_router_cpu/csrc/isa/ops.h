@@ -53,6 +53,10 @@ GEMM_INLINE F lookup_f32(F table, U index);
 GEMM_INLINE I dot_int16(U a, U b);
 GEMM_INLINE I dot_int16(U a, U b, I sum);
 
+// Adds dot_int16(x0 + w1[v], x1 + w0[v]) to each sums[v]. Those additions are of 16-bit values.
+template <int V>
+GEMM_INLINE void dot_int16_of_sums(U x0, U x1, const U (&w0)[V], const U (&w1)[V], I (&sums)[V]);
+
 // Stores the lanes as signed 16-bit values, with each eight of them in the given order.
 GEMM_INLINE void store_i16(void* to, I value, const int (&order)[kKStep]);
 
@@ -60,6 +64,9 @@ GEMM_INLINE I truncate(F value);
 GEMM_INLINE unsigned lane_bits(I mask);  // returns one bit for each lane
 #endif
 
+// GEMM_HAS_BYTE_DOT says that dot_int8 takes any bytes for `nibbles`. kByteDotBias is then 128 if
+// it reads them as unsigned, and 0 if as signed.
+//
 // GEMM_HAS_BF16_DOT and GEMM_HAS_AMX need the further operations in avx512/ops.h and amx/ops.h.
 // The code that uses those is written for sixteen lanes.
 

@@ -56,6 +56,7 @@ struct Tuning {
     int max_sums;  // vectors of sums, which limit how many rows of the weight it reads at once
   } dot_gemv;
 
+  int int4_gemv_rows = 2;
   int axpy_gemv_rows = 16;  // above this, packing a transposed weight pays
 
   struct MultiPanelGemv {
@@ -80,6 +81,9 @@ struct Tuning {
   struct Int8 {
     RowLimit int4;
   } int8 = {{16, 16}};
+
+  // For an INT8 weight with act_quant="int8". GEMM_HAS_BYTE_DOT never predecodes.
+  int int8_by_int8_direct_rows = 8, int8_by_int8_tile_rows = 4;
 
   // This part is empty without GEMM_HAS_BF16_DOT.
   struct Bf16 {

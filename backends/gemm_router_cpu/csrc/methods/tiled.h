@@ -5,6 +5,7 @@
 #include "decode/to_int8.h"
 #include "methods/tile_order.h"
 #include "micro/float.h"
+#include "micro/int8.h"
 #include "micro/integer.h"
 #include "micro/outliers.h"
 #include "pack/m_tiles.h"
@@ -28,6 +29,8 @@ GEMM_INLINE void multiply_m_tile(int rows, const KBlock& block, const std::uint3
       return multiply_m_tile<D, R - 1>(rows, block, x, x_stats, sums, pitch, prefetcher);
   if constexpr (kIsInteger<D>)
     integer_microkernel<D, R>(block, x, x_stats, sums, pitch, prefetcher);
+  else if constexpr (kIsInt8ByInt8<D>)
+    int8_microkernel<D, R>(block, x, x_stats, sums, pitch, prefetcher);
   else
     float_microkernel<D, R>(block, x, x_stats, sums, pitch, prefetcher);
 }
@@ -38,7 +41,7 @@ template <class D, class Stored = D>
 struct Tiled {
   static constexpr bool kPredecodes = !std::is_same_v<D, Stored>;
   static constexpr bool kFoldsScale = kPredecodes && kIsBf16<D> && Stored::kFoldsScale;
-  static constexpr bool kQuantizesX = std::is_same_v<Stored, Int4ToUint8>;
+  static constexpr bool kQuantizesX = std::is_same_v<Stored, Int4ToUint8> || kIsInt8ByInt8<D>;
   static constexpr int kPackRows = D::kTileRows;
 
   // The k-steps that one set of x's stats covers.
@@ -59,6 +62,10 @@ struct Tiled {
     else if constexpr (kIsInteger<D>)
       with_type(row.type,
                 [&](auto type) { pack_x_int8<type()>(p, row.data, tiles.rows(tile), to, stats); });
+    else if constexpr (kIsInt8ByInt8<D>)
+      with_type(row.type, [&](auto type) {
+        pack_x_for_int8<D, type()>(p, row.data, tiles.rows(tile), to, stats);
+      });
     else if constexpr (kIsBf16<D>)
       pack_x_bf16<D>(p.k, row.data, tiles.rows(tile), to);
     else
@@ -95,6 +102,7 @@ struct Tiled {
 
       // Bring the k-block and its scales into the form that the microkernel reads.
       KBlock block = {nullptr, 0, now.steps, group, buffers.scales, buffers.zeros};
+      if (kIsInt8ByInt8<D> && !p.group_size) block.group_steps = now.steps;
       if constexpr (Stored::kScaled) {
         if (!p.act_order) {
           scales.prefetch_groups(next.column, next.step >> shift,
@@ -108,6 +116,8 @@ struct Tiled {
       const KBlock stored = block;
       if constexpr (kPredecodes && kIsInteger<D>)
         block = predecode_integers<Stored>(block, buffers);
+      else if constexpr (kPredecodes && kIsInt8ByInt8<D>)
+        block = predecode_winograd<Stored>(block, buffers);
       else if constexpr (kPredecodes && kIsBf16<D>)
         block = predecode_operands<Stored>(block, buffers);
       else if constexpr (kPredecodes)

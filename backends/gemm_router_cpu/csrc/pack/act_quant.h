@@ -48,6 +48,27 @@ GEMM_INLINE F nearest_code(const Grid& grid, F value) {
 // A zero scale belongs to a block of zeros, which must not become NaN.
 GEMM_INLINE float divisor(float scale) { return scale == 0 ? __builtin_inff() : scale; }
 
+// Rounds values to int8's codes, given the largest magnitude among them.
+class Int8Rounding {
+ public:
+  GEMM_INLINE explicit Int8Rounding(float largest)
+      : scale(largest / kInt8Grid.largest),
+        by_(splat(divisor(scale))),
+        normal_(scale >= 0x1p-126f && scale < __builtin_inff()) {}
+
+  // Under a normal scale, no value is NaN or needs to saturate.
+  GEMM_INLINE F code(F value) const {
+    if (__builtin_expect(normal_, 1)) return value / by_ + 0x1.8p23f - 0x1.8p23f;
+    return nearest_code(kInt8Grid, value / by_);
+  }
+
+  const float scale;
+
+ private:
+  const F by_;
+  const bool normal_;
+};
+
 GEMM_INLINE float power_of_two_above(float value) {
   if (!(value < __builtin_inff())) return __builtin_nanf("");
   const std::uint32_t bits = (load<std::uint32_t>(&value) + 0x7fffffu) & 0x7f800000u;

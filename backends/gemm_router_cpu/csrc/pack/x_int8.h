@@ -1,6 +1,7 @@
 // Quantizes x to bytes and packs it, in the order that m_tiles.h describes.
 #pragma once
 
+#include "decode/int8_by_int8.h"
 #include "decode/to_int8.h"
 #include "pack/act_quant.h"
 #include "pack/k_block.h"
@@ -54,8 +55,7 @@ void pack_x_int8(const Params& p, const char* x, int rows, std::uint32_t* to, fl
   const float row_max = p.group_size ? 0 : absmax(row, 0, k);
   for (Index first = 0; first < k; first += group) {
     const Index count = std::min(group, k - first);
-    const float scale = (p.group_size ? absmax(row, first, count) : row_max) / 127;
-    const F by = splat(divisor(scale));
+    const Int8Rounding rounding(p.group_size ? absmax(row, first, count) : row_max);
     float *merged = stats + 2 * rows, negated_total = 0;
     OverflowCheck check;
     F sum = {};
@@ -65,13 +65,14 @@ void pack_x_int8(const Params& p, const char* x, int rows, std::uint32_t* to, fl
       for (int i = 0; i < kBlock; i += kLanes) {
         const Index left = count - start - i;
         const F value = left > 0 ? load_floats(kType, row.at(first + start + i), left) : F{};
-        const F code = nearest_code(kInt8Grid, value / by);
-        sum -= code, check.add(i, code);
+        const F code = rounding.code(value);
+        sum -= code;
+        if (group > kBlock) check.add(i, code);
         store_u8(bytes + i, (U) __builtin_convertvector(code, I));
       }
       for (Index i = 0; i < std::min(kBlock, count - start); i += kKStep, to += 2 * rows)
         store(to, evens_then_odds(load<std::uint64_t>(bytes + i)));
-      stats[0] = scale;
+      stats[0] = rounding.scale;
       if (kInt8DotHas16BitSums || group == kBlock) {  // otherwise the blocks are always merged
         negated_total += stats[rows] = sum_lanes(sum);
         sum = F{};
@@ -79,6 +80,35 @@ void pack_x_int8(const Params& p, const char* x, int rows, std::uint32_t* to, fl
     }
     if constexpr (!kInt8DotHas16BitSums) negated_total = sum_lanes(sum);
     *merged = group > kBlock && check.fits() ? negated_total : __builtin_nanf("");
+  }
+}
+
+// For an INT8 weight, x gets one scale for the whole row. D is an Int8ByInt8 decoder.
+template <class D, FloatType kType>
+void pack_x_for_int8(const Params& p, const char* x, int rows, std::uint32_t* to, float* stats) {
+  constexpr int kStepBytes = 4 * D::kOps, kSteps = ceil_div(kLanes, kKStep);
+  const Row row = {x, kType};
+  const Index k = p.k, group = group_steps(p) * kKStep;
+  const Int8Rounding rounding(absmax(row, 0, k));
+  std::uint32_t excess = 0;  // it may wrap around, as only differences are used
+  for (Index first = 0; first < k; first += group, stats += D::kXStats * rows) {
+    F sum = {};  // which is exact for one group
+    for (Index at = first, end = std::min(first + group, k); at < end; at += kSteps * kKStep) {
+      char codes[kSteps * kStepBytes];
+      GEMM_UNROLL
+      for (int i = 0; i < kSteps * kKStep; i += kLanes) {
+        const Index left = k - at - i;
+        const F code = rounding.code(left > 0 ? load_floats(kType, row.at(at + i), left) : F{});
+        sum += D::x_excess(code);
+        D::store_x(codes + i * kStepBytes / kKStep, __builtin_convertvector(code, I));
+      }
+      GEMM_UNROLL
+      for (int step = 0; step < kSteps; ++step, to += rows * D::kOps)
+        if (at + step * kKStep < k) std::memcpy(to, codes + step * kStepBytes, kStepBytes);
+    }
+    stats[0] = rounding.scale;
+    store(stats + rows, excess);
+    store(stats + 2 * rows, excess += std::int32_t(sum_lanes(sum)));
   }
 }
 

@@ -16,6 +16,7 @@ struct AmxTuning {
     int e2m1 = 3;
     int other_quantized = 2;
     int int4_by_int8 = 9, int4_by_int8_in_groups_of_32 = 16;
+    int int8_by_int8 = 9;
   } min_rows;
 
   // AmxTiled's k-blocks, in k-steps. Short ones keep memory busy, which few rows wait for. Long

@@ -6,6 +6,7 @@
 
 #define GEMM_TARGET "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni,avx512vbmi,fma"
 #define GEMM_HAS_F32_LOOKUP 1
+#define GEMM_HAS_BYTE_DOT 1
 #define GEMM_HAS_BF16_DOT 1
 #define GEMM_HAS_AMX 1
 
@@ -28,6 +29,7 @@ constexpr Tuning kTuning = {
     .blockwise = {.direct_rows = 2, .tile_rows = 6},
     .f32 = {.e2m1 = 8},
     .int8 = {.int4 = {16, 48}},
+    .int8_by_int8_tile_rows = 12,
     .bf16 = {.int4 = {16, 64},
              .int8 = {12, 16},
              .e4m3 = {12, 48},

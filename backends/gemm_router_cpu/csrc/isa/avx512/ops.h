@@ -54,6 +54,7 @@ GEMM_INLINE void store_u8(void* to, U value, const std::int8_t (&order)[16]) {
 }
 
 constexpr bool kInt8DotHas16BitSums = false;
+constexpr unsigned kByteDotBias = 128;
 GEMM_INLINE I dot_int8(U nibbles, U bytes, I sum) {
   return (I)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)nibbles, (__m512i)bytes);
 }

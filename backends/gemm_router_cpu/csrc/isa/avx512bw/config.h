@@ -19,12 +19,12 @@ constexpr Tuning kTuning = {
              .predecoded_integer_rows = 7,
              .register_total_rows = 7,
              .float_register_totals = true},
-    .blocks = {.max_m_block = 288,
-               .k_block_words = 128},  // so that two panels take half of L1
+    .blocks = {.max_m_block = 288, .k_block_words = 128},  // so that two panels take half of L1
     .dot_gemv = {.max_rows = 6, .max_sums = 24},
     .multi_panel_gemv = {.enabled = true, .vectors = {4, 4}, .prefetch = true},
     .blockwise = {.direct_rows = 2, .tile_rows = 6},
     .f32 = {.e2m1 = 12},
+    .int8_by_int8_tile_rows = 8,
     .int16 = {.int4 = kNoLimit,
               .int8 = kNoLimit,
               .e2m1 = kNoLimit,
