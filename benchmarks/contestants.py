@@ -4,9 +4,9 @@ import copy
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,26 +15,37 @@ import gemm_router as gr
 from gemm_router.tuning import timer
 
 COLD_BYTES = 384 << 20  # as in limits.c; the tuner's 160 MiB stay partly in a large Xeon's L3
-cold_copies = functools.partial(timer.cold_copies, total=COLD_BYTES)
 _DENSE = ("f32", "f16", "bf16")
+_COLD_ROWS = 16  # with more, ONNX Runtime gets fewer copies, as it keeps the output of each
+_GAUSSIAN_CREST = 6  # the largest magnitude over the root mean square, at most
+T = TypeVar("T")
+
+
+def cold_copies(make: Callable[[], T], nbytes: int) -> Iterator[T]:
+    """Copies in turn, of `COLD_BYTES` together. A benchmark may lower that for a small cache."""
+    return timer.cold_copies(make, nbytes, COLD_BYTES)
 
 
 class Contestant(NamedTuple):
-    """`bind(x)` gives a call that does `products` products, and returns one's result.
+    """`bind(x)` gives a call that does `products(M)` products, and returns one's result.
 
-    That result must be within `error`, in relative norm, of `x @ weight.T`.
+    That result must be within `error`, in relative norm, of `x @ weight.T`. If it `rounds_x`, that
+    holds for a Gaussian `x`, and the error may grow with the outliers of another.
     """
 
     bind: Callable[[torch.Tensor], Callable[[], torch.Tensor]]
     weight: torch.Tensor
     nbytes: int
     error: float = 0.01
-    products: int = 1
+    products: Callable[[int], int] = lambda _: 1
+    rounds_x: bool = False
 
     def checked(self, x: torch.Tensor) -> Callable[[], torch.Tensor]:
         """`bind(x)`, once it has given the right result."""
         call, expected = self.bind(x), x @ self.weight.T
-        if not (error := (call().float() - expected).norm() / expected.norm()) < self.error:
+        crest = float(x.abs().max() / x.square().mean().sqrt()) if self.rounds_x else 0
+        allowed = self.error * max(1, crest / _GAUSSIAN_CREST)
+        if not (error := (call().float() - expected).norm() / expected.norm()) < allowed:
             sizes = f"M={len(x)}, N={len(self.weight)}, K={x.shape[1]}"
             raise SystemExit(f"{self.bind.__qualname__} is wrong by {error:.3g} at {sizes}")
         return call
@@ -54,18 +65,23 @@ def group_size(k: int) -> int:
     return 64 if k % 128 else 128
 
 
-def _int4(weight: torch.Tensor) -> gr.QTensor:
-    return gr.quantize(weight.bfloat16(), "int4", group_size=group_size(weight.shape[1]))
+def _int4(weight: torch.Tensor, group: int | None = None) -> gr.QTensor:
+    return gr.quantize(weight.bfloat16(), "int4", group_size=group or group_size(weight.shape[1]))
 
 
 def routed(
-    weight: torch.Tensor, format: str, *, pack: bool = True, act_quant: str | None = None
+    weight: torch.Tensor,
+    format: str,
+    *,
+    pack: bool = True,
+    act_quant: str | None = None,
+    group: int | None = None,
 ) -> Contestant:
     """`gr.route`, untuned, with bf16 activations unless the weight is f16 or f32."""
     dtype = {"f32": torch.float32, "f16": torch.float16}.get(format, torch.bfloat16)
     held: torch.Tensor | gr.QTensor = weight.to(dtype)
     if format not in _DENSE:
-        held = _int4(weight) if format == "int4" else gr.quantize(weight.bfloat16(), format)
+        held = _int4(weight, group) if format == "int4" else gr.quantize(weight.bfloat16(), format)
     plain = held
     ring = cold_copies(
         lambda: gr.pack(plain, act_quant=act_quant) if pack else copy.deepcopy(plain), held.nbytes
@@ -76,7 +92,9 @@ def routed(
         return lambda: gr.route(x, next(ring), act_quant=act_quant)
 
     values = held.dequantize() if isinstance(held, gr.QTensor) else held.float()
-    return Contestant(bind, values, held.nbytes, 0.02 if act_quant else 0.005)
+    return Contestant(
+        bind, values, held.nbytes, 0.02 if act_quant else 0.005, rounds_x=bool(act_quant)
+    )
 
 
 OURS: dict[str, Maker] = {
@@ -84,6 +102,8 @@ OURS: dict[str, Maker] = {
     "packed bf16": functools.partial(routed, format="bf16"),
     **{n: functools.partial(routed, format=n) for n in ("int8", "fp8", "int4", "mxfp4", "nvfp4")},
     "int4-a8": functools.partial(routed, format="int4", act_quant="int8"),
+    "int8-a8": functools.partial(routed, format="int8", act_quant="int8"),
+    "packed f32": functools.partial(routed, format="f32"),
 }
 
 
@@ -140,55 +160,94 @@ def bitsandbytes_nf4(weight: torch.Tensor) -> Contestant:
     return Contestant(bind, values.dequantize(), values.nbytes)
 
 
-def onnx_int4(weight: torch.Tensor, *, int8: bool) -> Contestant:
-    """ONNX Runtime's MatMulNBits. One session holds every copy, so they share its threads."""
-    import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
+def torch_int8(weight: torch.Tensor) -> Contestant:
+    """`torch._int_mm` on our codes, with the rounding of `x` and the scaling around it."""
+    q = gr.quantize(weight, "int8")
+    scales = q.parts["scales"].float().T
+    ring = cold_copies(lambda: q.parts["codes"].clone().T, q.nbytes)
 
-    (n, k), q = weight.shape, _int4(weight)
-    group, count = group_size(k), -(-COLD_BYTES // q.nbytes)
-    codes, scales = q.parts["codes"].view(n, k // group, -1), q.parts["scales"].float().flatten()
-    tensors, nodes = [], []
-    for i in range(count):
-        # Each copy is rolled by its own amount, or the optimiser might merge them.
-        tensors.append(numpy_helper.from_array(codes.roll(i, 0).numpy(), f"codes{i}"))
-        tensors.append(numpy_helper.from_array(scales.numpy(), f"scales{i}"))
-        nodes.append(
-            helper.make_node(
-                "MatMulNBits",
-                ["x", f"codes{i}", f"scales{i}"],
-                [f"y{i}"],
-                domain="com.microsoft",
-                N=n,
-                K=k,
-                bits=4,
-                block_size=group,
-                accuracy_level=4 if int8 else 1,
-            )
-        )
-    values = [helper.make_tensor_value_info(f"y{i}", TensorProto.FLOAT, None) for i in range(count)]
-    inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["m", k])]
-    sets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    graph = helper.make_graph(nodes, "products", inputs, values, tensors)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry(
-        "session.force_spinning_stop", "1"
-    )  # or it would slow the next
-    model = helper.make_model(graph, opset_imports=sets, ir_version=10).SerializeToString()
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    def multiply(x: torch.Tensor) -> torch.Tensor:
+        x_scales = x.abs().amax(1, keepdim=True) / 127
+        sums = torch._int_mm((x / x_scales).round_().to(torch.int8), next(ring))
+        return sums.float().mul_(x_scales).mul_(scales)
 
     def bind(x: torch.Tensor) -> Callable[[], torch.Tensor]:
-        feed = {"x": x.float().numpy()}
-        return lambda: torch.from_numpy(session.run(None, feed)[0])
+        return functools.partial(multiply, x)
 
-    return Contestant(bind, q.dequantize(), q.nbytes, 0.02, count)
+    return Contestant(bind, q.dequantize(), q.nbytes, 0.02, rounds_x=True)
+
+
+def onnx_session(model: bytes | str) -> Any:
+    """An ONNX Runtime session on as many threads as torch uses."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # it would slow the next
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _onnx(
+    op: str, parts: list[torch.Tensor], values: torch.Tensor, error: float, **attributes: Any
+) -> Contestant:
+    """An operator on `x` and a weight's parts. One session runs every copy, in one call."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    nbytes = sum(part.nbytes for part in parts)
+
+    def copies(m: int) -> int:
+        return -(-COLD_BYTES * _COLD_ROWS // (nbytes * max(m, _COLD_ROWS)))
+
+    @functools.lru_cache(1)
+    def session(count: int) -> Any:
+        tensors, nodes = [], []
+        for i in range(count):
+            # Each copy is rolled by its own amount, or the optimiser might merge them.
+            names = [f"part{j}of{i}" for j in range(len(parts))]
+            for name, part in zip(names, [parts[0].roll(i), *parts[1:]], strict=True):
+                tensors.append(numpy_helper.from_array(part.contiguous().numpy(), name))
+            nodes.append(helper.make_node(op, ["x", *names], [f"y{i}"], **attributes))
+        ys = [helper.make_tensor_value_info(f"y{i}", TensorProto.FLOAT, None) for i in range(count)]
+        x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["m", values.shape[1]])
+        sets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+        graph = helper.make_graph(nodes, "products", [x], ys, tensors)
+        model = helper.make_model(graph, opset_imports=sets, ir_version=10)
+        return onnx_session(model.SerializeToString())
+
+    def bind(x: torch.Tensor) -> Callable[[], torch.Tensor]:
+        feed, run = {"x": x.float().numpy()}, session(copies(len(x))).run
+        return lambda: torch.from_numpy(run(None, feed)[0])
+
+    return Contestant(bind, values, nbytes, error, copies)
+
+
+def onnx_f32(weight: torch.Tensor) -> Contestant:
+    """ONNX Runtime's MatMul, which packs the weight when it loads it."""
+    return _onnx("MatMul", [weight.T], weight, 0.005)
+
+
+def onnx_int8(weight: torch.Tensor) -> Contestant:
+    """What `quantize_dynamic` gives. It has one scale for all of `x`, and AVX2's sums saturate."""
+    q = gr.quantize(weight, "int8")
+    parts = [q.parts["codes"].T, q.parts["scales"].float().flatten()]
+    made = _onnx("DynamicQuantizeMatMul", parts, q.dequantize(), 0.15, domain="com.microsoft")
+    return made._replace(rounds_x=True)
+
+
+def onnx_int4(weight: torch.Tensor, *, int8: bool) -> Contestant:
+    """ONNX Runtime's MatMulNBits."""
+    (n, k), group = weight.shape, group_size(weight.shape[1])
+    q = _int4(weight)
+    parts = [q.parts["codes"].view(n, k // group, -1), q.parts["scales"].float().flatten()]
+    sizes = {"N": n, "K": k, "bits": 4, "block_size": group, "accuracy_level": 4 if int8 else 1}
+    made = _onnx("MatMulNBits", parts, q.dequantize(), 0.02, domain="com.microsoft", **sizes)
+    return made._replace(rounds_x=int8)
 
 
 class Ggml:
     """llama.cpp's CPU products, from a folder that holds its shared libraries."""
 
-    _TYPES = (("q4_0", 2), ("q4_k", 12), ("q6_k", 14), ("nvfp4", 40))
+    _TYPES = (("q4_0", 2), ("q8_0", 8), ("q4_k", 12), ("q6_k", 14), ("nvfp4", 40))
     _F32 = 0
     _NODES = 4  # room in a graph, which holds one product and its operands
     _LAYOUTS: ClassVar = {  # the function that gives each one's kind of buffer
@@ -239,7 +298,7 @@ class Ggml:
         while self._buffers[layout]:
             self._call("ggml_backend_buffer_free", self._buffers[layout].pop())
         (n, k), kind = weight.shape, dict(self._TYPES)[name]
-        blocks = torch.empty(n * k, dtype=torch.uint8)
+        blocks = torch.empty(2 * n * k, dtype=torch.uint8)
         size = self._call(
             "ggml_quantize_chunk", kind, weight.data_ptr(), blocks.data_ptr(), 0, n, k, None
         )

@@ -28,7 +28,7 @@ def measure(makers: dict[str, c.Maker], n: int, k: int) -> tuple[dict[str, list[
     }
     took = race(calls, gr.probe("cpu"), 7, seconds=0.02)
     times = {
-        name: [took[f"{name} {m}"] / one.products for m in ROWS] for name, one in field.items()
+        name: [took[f"{name} {m}"] / one.products(m) for m in ROWS] for name, one in field.items()
     }
     return times, next(iter(field.values())).nbytes
 

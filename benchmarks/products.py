@@ -7,6 +7,8 @@ import argparse
 import functools
 import importlib.util
 import statistics
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ import torch
 
 import contestants as c
 import gemm_router as gr
+from activations import Recorded
 from contestants import OURS, Maker
 from floor import MEETS, Limits
 from gemm_router.tuning.timer import race
@@ -28,6 +31,13 @@ SHAPES = {  # N and K
     "Llama-3.1-8B up": (14336, 4096),
 }
 ROWS = (1, 2, 4, 8, 16, 64, 256)
+ENCODER_SHAPES = {
+    "MiniLM-L6 q": (384, 384),
+    "MiniLM-L6 up": (1536, 384),
+    "MiniLM-L6 down": (384, 1536),
+    "BERT-base up": (3072, 768),
+}
+ENCODER_ROWS = (1, 4, 16, 64, 256, 1024, 4096)
 
 
 class Race(NamedTuple):
@@ -38,7 +48,7 @@ class Race(NamedTuple):
     arithmetic: str
     least: float
     geomean: float = 0
-    most_rows: int = max(ROWS)
+    most_rows: int = sys.maxsize
     k_step: int = 1  # it skips the shapes whose K is no multiple of this
 
 
@@ -65,6 +75,10 @@ def races(ggml: c.Ggml | None) -> dict[str, Race]:
         ),
         "f16": Race(OURS["plain f16"], linear(torch.float16), "f32", 0.95),
         "f32": Race(OURS["plain f32"], linear(torch.float32), "f32", 0.95),
+        "packed-f32": Race(OURS["packed f32"], {"ONNX Runtime": c.onnx_f32}, "f32", 1),
+        "int8-a8": Race(
+            OURS["int8-a8"], {"torch._int_mm": c.torch_int8, "ONNX Runtime": c.onnx_int8}, "int8", 1
+        ),
         "mxfp4": Race(OURS["mxfp4"], {"our nvfp4": OURS["nvfp4"]}, "bf16", 1),
         # FP8's range is too wide for 16-bit integers, so on AVX2 float32 arithmetic limits it at
         # four rows, where bf16 is still limited by memory.
@@ -118,16 +132,23 @@ class Cell(NamedTuple):
     weight_bytes: int
 
 
-def measure(entry: Race, n: int, k: int, rows: list[int], rounds: int) -> list[Cell]:
+def measure(
+    entry: Race,
+    n: int,
+    k: int,
+    rows: list[int],
+    rounds: int,
+    inputs: Callable[[int, int], torch.Tensor],
+) -> list[Cell]:
     """Check every contestant's result, then time them in turns."""
     weight = c.gaussian(n, k) * k**-0.5
     field = {name: make(weight) for name, make in ({"ours": entry.ours} | entry.peers).items()}
     cells = []
     for m in rows:
-        x = c.gaussian(m, k)
+        x = inputs(m, k)
         calls = {name: one.checked(x) for name, one in field.items()}
         times = {
-            name: t / field[name].products
+            name: t / field[name].products(m)
             for name, t in race(calls, gr.probe("cpu"), rounds).items()
         }
         mine = times.pop("ours")
@@ -166,19 +187,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("races", nargs="*", help="the default is all of them")
     parser.add_argument("--ggml", type=Path, help="a folder with llama.cpp's libggml-cpu.so")
-    parser.add_argument("--m", type=int, nargs="+", default=ROWS)
+    parser.add_argument("--m", type=int, nargs="+")
+    parser.add_argument("--encoders", action="store_true", help="their layers, up to M = 4096")
+    parser.add_argument("--real", action="store_true", help="take x from a model that reads text")
+    parser.add_argument(
+        "--cold-mib", type=int, default=c.COLD_BYTES >> 20, help="of each weight's copies"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    c.COLD_BYTES = args.cold_mib << 20
+    shapes, sizes = (ENCODER_SHAPES, ENCODER_ROWS) if args.encoders else (SHAPES, ROWS)
+    inputs = Recorded(args.encoders, max(args.m or sizes)) if args.real else c.gaussian
     every, limits, tables = races(args.ggml and c.Ggml(args.ggml)), Limits(), {}
     if unknown := set(args.races) - every.keys():
         parser.error(
             f"no race {unknown.pop()!r}; there are {', '.join(every)}, and more with --ggml"
         )
     for name in args.races or every:
-        rows, table = [m for m in args.m if m <= every[name].most_rows], {}
-        for shape, (n, k) in SHAPES.items():
+        rows, table = [m for m in args.m or sizes if m <= every[name].most_rows], {}
+        for shape, (n, k) in shapes.items():
             if k % every[name].k_step == 0:
-                table[shape] = measure(every[name], n, k, rows, args.rounds)
+                table[shape] = measure(every[name], n, k, rows, args.rounds, inputs)
                 limits.measure()
         tables[name] = rows, table
     print(
