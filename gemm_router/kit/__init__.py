@@ -2,6 +2,7 @@
 
 from types import MappingProxyType
 
+from gemm_router.kit.adapters import adapter_conflict
 from gemm_router.kit.builds import BuildCache, BuildError
 from gemm_router.kit.devices import activated, capturing, stream_getter
 from gemm_router.kit.libraries import loaded_library, package_file
@@ -21,6 +22,7 @@ __all__ = [
     "BuildCache",
     "BuildError",
     "activated",
+    "adapter_conflict",
     "apply_epilogue",
     "bucket",
     "capturing",

@@ -60,6 +60,14 @@ class MultiheadAttention(nn.MultiheadAttention):
             return torch.cat(list(weights.values())) if name == "in_proj_weight" else None
         return super().__getattr__(name)
 
+    def __delattr__(self, name: str) -> None:
+        if name == "in_proj_weight" and "q_proj" in self._modules:  # as peft does in every call
+            raise InvalidRequest(
+                "in_proj_weight has been packed or quantized, and cannot be swapped; attach the "
+                "adapter before convert, or give one to q_proj, k_proj and v_proj"
+            )
+        super().__delattr__(name)
+
     def _project(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         bias = self.in_proj_bias
         biases = [None] * 3 if bias is None else bias.chunk(3)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from gemm_router.errors import InvalidRequest
+from gemm_router.kit.adapters import adapter_conflict
 from gemm_router.nn.attention import MultiheadAttention
 from gemm_router.nn.linear import Linear
 from gemm_router.quant.quantize import quantize as quantize_tensor
@@ -153,7 +154,9 @@ def convert(
         parents = [model.get_submodule(name.rpartition(".")[0]) for name in names if name]
         if layer in swaps:
             continue
-        if any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
+        if reason := next(filter(None, (adapter_conflict(model, n) for n in names)), None):
+            skipped |= dict.fromkeys(names, reason)
+        elif any(isinstance(parent, nn.MultiheadAttention) for parent in parents):
             skipped |= dict.fromkeys(names, "its attention is skipped, and never calls it")
         elif reason := _obstacle(layer, names, skip):
             skipped |= dict.fromkeys(names, reason)

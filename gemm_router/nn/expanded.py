@@ -77,6 +77,15 @@ class _View(Expanded):
         self._select(whole).copy_(values)
         self._of._store(whole)
 
+    @property
+    def data(self) -> Any:
+        """Itself. Assigning to it stores the values, since a view has no memory to swap."""
+        return self
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        self._store(values)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._values())
 

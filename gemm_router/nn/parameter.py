@@ -174,7 +174,8 @@ class QParameter(QTensor, Expanded):  # type: ignore[misc, override]
         if values.shape != self.shape:
             raise InvalidRequest(f"the weight is {list(self.shape)}, not {list(values.shape)}")
         values = values.detach().to(self.device)
-        if torch.equal(values, self._values().to(values.dtype)):
+        dtypes = {self._dtype, values.dtype if values.is_floating_point() else self._dtype}
+        if any(torch.equal(values, self._held.dequantize(t).to(values.dtype)) for t in dtypes):
             return None
         new = _round_like(self._held, values)
         warn_once(

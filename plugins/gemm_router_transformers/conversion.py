@@ -10,7 +10,8 @@ from torch import nn
 from transformers import PreTrainedModel, pytorch_utils
 
 import gemm_router as gr
-from gemm_router_transformers import embedding, layers, recognition
+from gemm_router import kit
+from gemm_router_transformers import embedding, layers, lora, recognition
 from gemm_router_transformers.checkpoint import Checkpoint
 from gemm_router_transformers.config import DENSE_FORMATS, GemmRouterConfig
 from gemm_router_transformers.report import Report
@@ -117,12 +118,12 @@ class Conversion:
         return any(f"{name}.{part}" in self._stored for part in parts)
 
     def _above(self, name: str) -> list[nn.Module]:
-        path = name.split(".")
+        path = lora.stock_name(name).split(".")
         return [self._model.get_submodule(".".join(path[:i])) for i in range(len(path))]
 
     def _require_only_called(self, name: str, module: nn.Module) -> None:
         """Refuse a module if one above it would notice that it had been replaced."""
-        own = name.rpartition(".")[2]
+        own = lora.stock_name(name).rpartition(".")[2]
         for kind in map(type, self._above(name)):
             attributes, classes = uses(kind)
             gr.require(type(module).__name__ not in classes, f"{kind.__name__} asks for its class")
@@ -131,6 +132,8 @@ class Conversion:
                 gr.require(not missed, f"{kind.__name__} uses its {used}")
 
     def _require_wanted(self, name: str, module: nn.Module) -> None:
+        if conflict := kit.adapter_conflict(self._model, name):
+            raise gr.Unsupported(conflict)
         self._require_only_called(name, module)
         if self._is_stored(name):  # there is no stock layer that could hold it
             return
@@ -144,6 +147,7 @@ class Conversion:
 
     def _require_linear(self, name: str, layer: Any) -> None:
         self._require_wanted(name, layer)
+        gr.require(not lora.is_wrapper(layer), "it has an adapter")
         kind, exact = type(layer), recognition.LINEAR
         gr.require(kind in exact, f"it is a {kind.__name__}, which may do more than nn.Linear")
         recognition.require_unhooked(layer)
@@ -153,7 +157,7 @@ class Conversion:
 
     def _why_read(self, name: str) -> str | None:
         for kind in map(type, self._above(name)):
-            if (name.rpartition(".")[2], "weight") in uses(kind).attributes:
+            if (lora.stock_name(name).rpartition(".")[2], "weight") in uses(kind).attributes:
                 return f"{kind.__name__} reads its weight"
         return None
 
@@ -163,7 +167,7 @@ class Conversion:
             return "its weight is tied"
         if reason := self._why_read(name):
             return reason
-        own, above = name.rpartition(".")[2], self._above(name)
+        own, above = lora.stock_name(name).rpartition(".")[2], self._above(name)
         if "experts" in above[-1]._modules and own in ("gate", "router"):
             return None if self._is_stored(name) else "it chooses the experts"
         return None
@@ -275,7 +279,8 @@ class Conversion:
         except gr.InvalidRequest as error:  # a layer's own fault is met again, under its name
             raise gr.Unsupported(str(error)) from None
         bias = None if first[0].bias is None else layers.join([one.bias.detach() for one in first])
-        fused = layers.GatedMLP(self._routed(weight, bias, glu), down, inputs, output)
+        gate_up = self._routed(weight, bias, glu, lora.Projection)
+        fused = layers.GatedMLP(gate_up, down, inputs, output)
         self.report.linear[-1:-1] = [f"{name}.{child}" for child in inputs]
         self.report.fused.append(name)
         return fused
@@ -305,5 +310,6 @@ class Conversion:
 def finish(model: Any, report: Report) -> None:
     """The last step of every conversion, once the replacements are in place."""
     model.router_report = report
+    lora.untranspose(model, layers.Conv1D)
     if report.embeddings:
         model.register_state_dict_post_hook(embedding.share_tied_entries)

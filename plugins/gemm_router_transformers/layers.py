@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import gemm_router as gr
+from gemm_router_transformers import lora
 
 State = dict[str, Any]
 Weight = torch.Tensor | gr.QTensor
@@ -58,6 +59,10 @@ def _put(state: State, key: str, value: Weight) -> None:
     state.update(value.state_dict(f"{key}.") if isinstance(value, gr.QTensor) else {key: value})
 
 
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
 class _StandIn(nn.Module):
     """A module that is saved as the one it replaced.
 
@@ -92,28 +97,102 @@ class _StandIn(nn.Module):
 
 
 class GatedMLP(_StandIn):
-    """Gate and up as one product with the GLU in its epilogue, and then down."""
+    """Gate and up as one product with the GLU in its epilogue, and then down.
+
+    The stock names all exist, so that adapters find them. Putting another module under the name of
+    gate or up parts the two, and putting both back joins them again.
+    """
 
     def __init__(
-        self, gate_up: gr.Linear, down: gr.Linear, inputs: Sequence[str], output: str
+        self, gate_up: lora.Projection, down: gr.Linear, inputs: Sequence[str], output: str
     ) -> None:
-        layers = {"gate_up_proj": (gate_up, inputs), "down_proj": (down, [output])}
-        super().__init__(
-            {
-                f"{own}.{part}": [f"{name}.{part}" for name in names]
-                for own, (layer, names) in layers.items()
-                for part in ("weight", "bias")
-                if getattr(layer, part) is not None
-            }
-        )
-        self.gate_up_proj, self.down_proj = gate_up, down
+        super().__init__({})
+        self._adopt(gate_up, down, inputs, output)
+
+    def _adopt(self, gate_up: Any, down: gr.Linear, inputs: Sequence[str], output: str) -> None:
+        self._joined = inputs[0] if len(inputs) == 1 else "gate_up_proj"
+        self._pair, self._output = () if len(inputs) == 1 else tuple(inputs), output
+        self._glu = gate_up.activation
+        self._fuse(gate_up)
+        self._modules[output] = down
+
+    def __setstate__(self, state: State) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_joined" not in state:  # release 0.1.0 had two children, with names of its own
+            names = ("gate_up_proj", "down_proj")
+            inputs, (output,) = (
+                [key.removesuffix(".weight") for key in self._stored_as[f"{name}.weight"]]
+                for name in names
+            )
+            gate_up, down = (state["_modules"].pop(name) for name in names)
+            gate_up.__class__ = lora.Projection
+            self._adopt(gate_up, down, inputs, output)
+
+    def _fuse(self, gate_up: lora.Projection) -> None:
+        gate_up.activation, self._fused = self._glu, True
+        self._modules[self._joined] = gate_up
+        self._modules |= {name: lora.Half(gate_up, i) for i, name in enumerate(self._pair)}
+        self._stored_as = {
+            f"{self._joined}.{part}": [f"{name}.{part}" for name in self._pair]
+            for part in ("weight", "bias")
+            if self._pair and getattr(gate_up, part) is not None
+        }
+
+    def _part(self, newcomer: nn.Module) -> None:
+        layers: State = self._modules
+        gate_up = layers[self._joined]
+        if lora.is_wrapper(gate_up):
+            # "all-linear" names all three, and in the stock model means just gate and up.
+            if gate_up.active_adapters != getattr(newcomer, "active_adapters", None):
+                raise gr.InvalidRequest(
+                    f"{self._joined} has an adapter, so {' and '.join(self._pair)} cannot be "
+                    "parted; merge or unload it first"
+                )
+            gate_up = gate_up.get_base_layer()
+        weights = _halves(_take(gate_up.state_dict(), "weight"))
+        biases = [None] * 2 if gate_up.bias is None else _halves(gate_up.bias.detach())
+        parted = [gate_up.like(*half) for half in zip(weights, biases, strict=True)]
+        for name, layer in zip(self._pair, parted, strict=True):
+            layers[name].become(layer)
+        layers[self._joined], self._fused, self._stored_as = None, False, {}
+
+    def _join(self, pair: Sequence[Any]) -> None:
+        weight = join([_take(layer.state_dict(), "weight") for layer in pair])
+        bias = None if pair[0].bias is None else join([layer.bias.detach() for layer in pair])
+        self._fuse(pair[0].like(weight, bias))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        layers: State = self._modules
+        if not isinstance(value, nn.Module) or value is layers.get(name):
+            super().__setattr__(name, value)
+        elif name in self._pair:
+            if layers[self._joined] is not None:
+                self._part(value)
+            layers[name] = value
+            pair = [layers[one] for one in self._pair]
+            if all(type(layer) is lora.Projection and not _is_hooked(layer) for layer in pair):
+                self._join(pair)
+        elif name == self._joined and lora.is_wrapper(value):
+            layers[name], self._fused, self._stored_as = value, False, {}
+            layers[name].get_base_layer().activation = None  # which must follow the adapter
+        elif name == self._joined and type(value) is lora.Projection:
+            self._fuse(value)
+        else:
+            super().__setattr__(name, value)
 
     def forward(self, x: torch.Tensor | None = None, **named: torch.Tensor) -> Any:
         """What the stock MLP returns."""
         if x is None:  # the stock classes differ in what they call it
             (x,) = named.values()
         layers: State = self._modules  # an attribute would be found only after a failed look-up
-        return layers["down_proj"](layers["gate_up_proj"](x))
+        gate_up, pair = layers[self._joined], self._pair
+        if gate_up is None or (
+            pair and self._fused and (_is_hooked(layers[pair[0]]) or _is_hooked(layers[pair[1]]))
+        ):
+            hidden = self._glu.combine(layers[pair[0]](x), layers[pair[1]](x))
+        else:
+            hidden = gate_up(x) if self._fused else self._glu(gate_up(x))
+        return layers[self._output](hidden)
 
 
 class Experts(_StandIn):
@@ -134,6 +213,12 @@ class Experts(_StandIn):
         )
         self.gate_up_proj, self.down_proj = first, down
         self.num_experts, self.act_quant = first.weight.shape[0], act_quant
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if lora.is_wrapper(value):
+            lora.warn_of_experts(name)
+        else:
+            super().__setattr__(name, value)
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor

@@ -31,7 +31,7 @@ def may_spread(device_map: Any) -> bool:
 class RouterQuantizer(HfQuantizer):  # type: ignore[misc]
     """Hides the large weights from transformers' loader, and then reads them itself."""
 
-    is_trainable = False
+    is_trainable = True  # with adapters, which `Trainer` then demands
     _checkpoint: Checkpoint | None = None
     _dense_files: list[str] | None = None
     _unread: DenseWeights | None = None
