@@ -10,8 +10,20 @@ import torch
 import torch.nn.functional as F
 import typer
 
+from gemm_router.cli import models
 from gemm_router.cli import plot as plotting
-from gemm_router.cli.options import Backends, DeviceName, Json, Layer, Size, layer_options
+from gemm_router.cli.bench_model import bench_model
+from gemm_router.cli.options import (
+    Backends,
+    DeviceName,
+    Ep,
+    Json,
+    Layer,
+    ModelName,
+    Size,
+    Tp,
+    layer_options,
+)
 from gemm_router.cli.output import print_json, print_table, progress_bar
 from gemm_router.cli.request import Request, require_present, split_sizes
 from gemm_router.device import probe
@@ -63,8 +75,12 @@ def _contestants(request: Request, plain: bool) -> Iterator[tuple[str, str, Call
 
 @layer_options(without="experts")
 def command(
-    sizes: Size,
+    sizes: Size = None,
+    *,
     layer: Layer,
+    model: ModelName = None,
+    tp: Tp = None,
+    ep: Ep = None,
     backend: Backends = None,
     device: DeviceName = None,
     plot: Annotated[
@@ -72,16 +88,19 @@ def command(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Time each eligible backend beside torch's own dense call, with cold weights."""
-    request = Request.read(split_sizes(sizes), layer, backend, probe(device))
-    require_present(request.device)
+    """Time each eligible backend, or each layer of a model, beside torch's own dense call."""
+    require_present(place := probe(device))
+    if plot:
+        plotting.check_target(plot)
+    if named := models.named(model, tp, ep):
+        bench_model(named, models.tables(named, sizes, layer, backend, place), plot, json)
+        return
+    request = Request.read(split_sizes(sizes or ()), layer, backend, place)
     problem = explain_call(request.call(plain=True), request.device).problem
     if (values := (problem.m + problem.n) * problem.k + problem.m * problem.n) > _MOST_VALUES:
         raise InvalidRequest(
             f"the operands hold {values:,} values, and bench takes {_MOST_VALUES:,}"
         )
-    if plot:
-        plotting.check_target(plot)
 
     with torch.no_grad():
         with progress_bar("Packing and checking", None):

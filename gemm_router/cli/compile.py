@@ -15,15 +15,19 @@ import torch
 import typer
 
 from gemm_router.backend import Backend
+from gemm_router.cli import models
 from gemm_router.cli import shapes as reading
 from gemm_router.cli.options import (
     Backends,
     DeviceName,
+    Ep,
     Files,
     Jobs,
     Json,
     Layer,
+    ModelName,
     Sizes,
+    Tp,
     layer_options,
 )
 from gemm_router.cli.output import print_json, print_table, print_text, progress_bar
@@ -174,6 +178,9 @@ def command(
     files: Files = None,
     *,
     layer: Layer,
+    model: ModelName = None,
+    tp: Tp = None,
+    ep: Ep = None,
     backend: Backends = None,
     device: DeviceName = None,
     every: Every = False,
@@ -187,8 +194,9 @@ def command(
     found = probe(device)
     entries, missing = available_backends(backend, found)
     layer = replace(layer, plain=True)  # `_tasks` poses it in every layout
-    if sizes or files:
-        problems = [shape.problem for shape in reading.given(sizes, files, layer, None, found)]
+    if (named := models.named(model, tp, ep)) or sizes or files:
+        shapes = reading.given(sizes, files, layer, None, found, named)
+        problems = [shape.problem for shape in shapes]
     else:
         problems = list(_usual(layer, found))
     tasks_of = functools.partial(_tasks, entries=entries, every=every)

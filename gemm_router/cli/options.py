@@ -18,13 +18,18 @@ ACTIVATIONS = [*POINTWISE, *GLUS]
 GROUPED = [name for name, form in FORMATS.items() if "group_size" in form.options]
 
 Size = Annotated[
-    list[str],
-    typer.Argument(metavar="M N K", help="Or MxNxK, for an x of [M, K] and a weight of [N, K]."),
+    list[str] | None,
+    typer.Argument(
+        metavar="M N K",
+        help="Or MxNxK, for an x of [M, K] and a weight of [N, K]. With --model, each is an M.",
+    ),
 ]
 Sizes = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="M N K", help="Or MxNxK. M may be a range, as in 1..256, for all its buckets."
+        metavar="M N K",
+        help="Or MxNxK. M may be a range, as in 1..256, for all its buckets. With --model, each is "
+        "an M.",
     ),
 ]
 Files = Annotated[
@@ -43,6 +48,14 @@ DeviceName = Annotated[
         "The default is this worker's."
     ),
 ]
+ModelName = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Take every layer of this model: a name on the hub, or a folder."
+    ),
+]
+Tp = Annotated[int | None, typer.Option(min=1, help="Cut the model's layers among so many ranks.")]
+Ep = Annotated[int | None, typer.Option(min=1, help="Spread its experts over so many ranks.")]
 Jobs = Annotated[int | None, typer.Option(min=1, max=256, help="Processes to run at once.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

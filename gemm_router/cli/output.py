@@ -29,14 +29,19 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Print cells as they are: a plugin's brackets are not markup."""
+def print_table(
+    title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], folds: bool = True
+) -> None:
+    """Print cells as they are: a plugin's brackets are not markup.
+
+    One that `folds` fits the terminal, which suits sentences and would cut numbers in two.
+    """
     columns = [Column(header, overflow="fold", no_wrap=not i) for i, header in enumerate(headers)]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     print_text(title)
-    Console().print(table)
+    Console(width=None if folds else 1000).print(table)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from gemm_router.cli.options import ACTIVATIONS, GROUPED, WEIGHT_FORMATS, Layer
 from gemm_router.device import Device, runtime
 from gemm_router.errors import InvalidRequest, Unsupported
 from gemm_router.ops.explain import call_of
+from gemm_router.quant.parts import describe_parts
 from gemm_router.quant.qtensor import QTensor
 from gemm_router.quant.quantize import quantize
 from gemm_router.registry import Entry, list_backends, registry
@@ -19,7 +20,8 @@ from gemm_router.routing.key import Call
 from gemm_router.routing.ranking.layouts import as_packed
 from gemm_router.settings import backend_names, current
 from gemm_router.spec.activations import GLUS
-from gemm_router.spec.formats import DENSE
+from gemm_router.spec.formats import DENSE, FORMATS
+from gemm_router.tuning.family import top_rows
 
 _LARGEST = 2**31 - 1
 
@@ -29,6 +31,18 @@ def read_size(name: str, text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 11 and 1 <= int(text) <= _LARGEST):
         raise InvalidRequest(f"{name} is from 1 to {_LARGEST}, in digits alone; got {text!r}")
     return int(text)
+
+
+def read_rows(text: str, experts: int = 1) -> Iterator[int]:
+    """One M, or for `low..high` the top of each bucket between."""
+    low, dots, high = text.partition("..")
+    m, last = read_size("M", low), read_size("M", high if dots else low)
+    if m > last:
+        raise InvalidRequest(f"the range {text} is empty")
+    while m <= last:
+        m = min(last, top_rows(m, experts))
+        yield m
+        m += 1
 
 
 def split_sizes(arguments: Sequence[str]) -> list[str]:
@@ -55,7 +69,8 @@ def available_backends(
     return [registry.entries()[s.name] for s in statuses if s.available], missing
 
 
-def _one_of(what: str, value: str, known: Collection[str]) -> str:
+def one_of(what: str, value: str, known: Collection[str]) -> str:
+    """The value in lower case, if it is known."""
     if value.lower() not in known:
         raise InvalidRequest(f"unknown {what} {value!r}; known: {', '.join(known)}")
     return value.lower()
@@ -84,6 +99,8 @@ class Request:
     bias: bool
     options: dict[str, Any]  # for `route`
     device: Device
+    act_order: bool = False
+    row_scale: bool = False
 
     @classmethod
     def read(
@@ -91,16 +108,16 @@ class Request:
     ) -> Self:
         """From the user's text, in any letter case."""
         if len(sizes) != 3:
-            raise InvalidRequest(f"give M N K for one product; got {list(sizes)}")
+            raise InvalidRequest(f"give M N K for one product, or --model NAME; got {list(sizes)}")
         m, n, k = map(read_size, "MNK", sizes)
-        dtype = _one_of("dtype", layer.dtype or "bf16", list(DENSE))
-        format = _one_of("format", layer.format or dtype, WEIGHT_FORMATS)
+        dtype = one_of("dtype", layer.dtype or "bf16", list(DENSE))
+        format = one_of("format", layer.format or dtype, WEIGHT_FORMATS)
         if format in DENSE and layer.dtype and dtype != format:
             raise InvalidRequest(f"the dtype is {dtype}, so a dense weight cannot be {format}")
         if format in DENSE and layer.group_size is not None:
             grouped = " and ".join(GROUPED)
             raise InvalidRequest(f"a group size is for {grouped}, and the format is {format}")
-        function = _one_of("activation", layer.activation, ACTIVATIONS) if layer.activation else ""
+        function = one_of("activation", layer.activation, ACTIVATIONS) if layer.activation else ""
         return cls(
             m,
             n,
@@ -121,11 +138,18 @@ class Request:
     def weight(self, values: torch.Tensor) -> torch.Tensor | QTensor:
         """`values` in the requested format, plain."""
         values = values.to(self.dtype)
-        return (
-            values
-            if self.format in DENSE
-            else quantize(values, self.format, **self.quantize_options)
-        )
+        if self.format in DENSE:
+            return values
+        return self._reordered(quantize(values, self.format, **self.quantize_options))
+
+    def _reordered(self, weight: Any) -> Any:
+        """With act-order, the groups are in reverse."""
+        if not self.act_order or weight.parts["scales"].shape[-1] == 1:
+            return weight
+        block, spare = weight._operand.block, FORMATS[self.format].codes.spare(self.k)
+        in_order = torch.arange(self.k, dtype=torch.int32, device=weight.device) // block[1]
+        parts = {**weight.parts, "g_idx": in_order.flip(0)}
+        return QTensor(*describe_parts(self.format, parts, spare=spare, block=block))
 
     def call(self, plain: bool) -> Call:
         """The key of such a call. No memory is allocated, so any size will do."""
@@ -139,6 +163,8 @@ class Request:
         )
         bias = blank(*stack, self.n) if self.bias else None
         offsets = blank(*stack).int() if stack else None
-        call = call_of(blank(self.m, self.k), weight, bias, offsets=offsets, **self.options)
+        scale = blank(self.m).float() if self.row_scale else None
+        x, weight = blank(self.m, self.k), self._reordered(weight)
+        call = call_of(x, weight, bias, offsets=offsets, row_scale=scale, **self.options)
         call = call.on(self.device.torch)
         return call if plain else as_packed(call, self.device)

@@ -1,15 +1,15 @@
-"""The products that `tune` and `compile` are given: as arguments, in CSV or in a recording."""
+"""The products that `tune` and `compile` are given: as arguments, a model, CSV or a recording."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gemm_router.cli import csv_file
+from gemm_router.cli import csv_file, models
 from gemm_router.cli.options import WEIGHT_FORMATS, Layer
-from gemm_router.cli.request import Request, read_size, split_sizes
+from gemm_router.cli.request import Request, read_rows, split_sizes
 from gemm_router.device import Device, probe
 from gemm_router.errors import InvalidRequest, summary
 from gemm_router.kit import files
@@ -19,7 +19,6 @@ from gemm_router.routing.call.derive import derive
 from gemm_router.settings import backend_names
 from gemm_router.spec.problem import Problem
 from gemm_router.tuning import entries, recording
-from gemm_router.tuning.family import top_rows
 
 MAX_CSV_BYTES = 1 << 20
 COLUMNS = ("m", "n", "k", *(field.name for field in fields(Layer)))
@@ -37,18 +36,6 @@ class Shape(NamedTuple):
     problem: Problem
     threads: int | None = None
     packs: bool = False
-
-
-def _rows(text: str, experts: int) -> Iterator[int]:
-    """One M, or for `low..high` the top of each bucket between."""
-    low, dots, high = text.partition("..")
-    m, last = read_size("M", low), read_size("M", high if dots else low)
-    if m > last:
-        raise InvalidRequest(f"the range {text} is empty")
-    while m <= last:
-        m = min(last, top_rows(m, experts))
-        yield m
-        m += 1
 
 
 def _bounded(p: Problem) -> Problem:
@@ -74,7 +61,7 @@ def of_sizes(
     registry.require_known(backend_names(backends or ()))
     rows, n, k = sizes
     request = Request.read((rows.partition("..")[0], n, k), layer, backends, device)
-    calls = [replace(request, m=m).call(plain=True) for m in _rows(rows, request.experts or 1)]
+    calls = [replace(request, m=m).call(plain=True) for m in read_rows(rows, request.experts or 1)]
     return [Shape(_bounded(derive(call, device)), packs=not layer.plain) for call in calls]
 
 
@@ -143,21 +130,33 @@ def of_file(
     return shapes
 
 
+def _of_model(rows: Iterable[models.Row]) -> Iterator[Shape]:
+    _learn_layouts()
+    for row in rows:
+        problem = derive(row.request.call(plain=True), row.request.device)
+        yield Shape(_bounded(problem), packs=not row.plain)
+
+
 def given(
     arguments: list[str] | None,
     paths: list[Path] | None,
     layer: Layer,
     backends: list[str] | None,
     device: Device | None,
+    model: models.Model | None = None,
 ) -> list[Shape]:
-    """The products of the arguments, and of the files."""
-    sizes = split_sizes(arguments or ())
-    if len(sizes) % 3 or not (sizes or paths):
+    """The products of the arguments or of the model, and of the files."""
+    sizes = [] if model else split_sizes(arguments or ())
+    if len(sizes) % 3 or not (sizes or paths or model):
         got = f"; got {arguments}" if arguments else ""
-        raise InvalidRequest(f"give M N K for each product, or --shapes FILE{got}")
+        raise InvalidRequest(f"give M N K for each product, or --shapes FILE or --model NAME{got}")
     shapes = []
     for start in range(0, len(sizes), 3):
         shapes += of_sizes(sizes[start : start + 3], layer, backends, probe(device))
+    if model:
+        registry.require_known(backend_names(backends or ()))
+        for rows in models.tables(model, arguments, layer, backends, probe(device)).values():
+            shapes += _of_model(rows)
     for path in paths or ():
         shapes += of_file(path, layer, backends, device)
     return shapes

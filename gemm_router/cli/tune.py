@@ -8,9 +8,21 @@ import torch
 import typer
 
 from gemm_router.check.operands import Source
+from gemm_router.cli import models
 from gemm_router.cli import shapes as reading
 from gemm_router.cli.cache import print_races, writable_store
-from gemm_router.cli.options import Backends, DeviceName, Files, Json, Layer, Sizes, layer_options
+from gemm_router.cli.options import (
+    Backends,
+    DeviceName,
+    Ep,
+    Files,
+    Json,
+    Layer,
+    ModelName,
+    Sizes,
+    Tp,
+    layer_options,
+)
 from gemm_router.cli.request import require_present
 from gemm_router.device import probe
 from gemm_router.errors import InvalidRequest, Unsupported, announce
@@ -92,6 +104,9 @@ def command(
     files: Files = None,
     *,
     layer: Layer,
+    model: ModelName = None,
+    tp: Tp = None,
+    ep: Ep = None,
     backend: Backends = None,
     device: DeviceName = None,
     threads: Threads = None,
@@ -103,7 +118,7 @@ def command(
         require_present(place)
     if current().batch_invariant:
         raise InvalidRequest("the batch_invariant setting is on, and tuning could not keep it")
-    shapes = reading.given(sizes, files, layer, backend, place)
+    shapes = reading.given(sizes, files, layer, backend, place, models.named(model, tp, ep))
     shapes = sorted(dict.fromkeys(shapes), key=_by_weight)
 
     store = writable_store()

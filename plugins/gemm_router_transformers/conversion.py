@@ -145,6 +145,9 @@ class Conversion:
         )
         gr.require(not recorded, "transformers finds it by its class, to record its outputs")
 
+    def _require_ordinary(self, parameter: torch.Tensor) -> None:
+        recognition.require_ordinary(parameter)
+
     def _require_linear(self, name: str, layer: Any) -> None:
         self._require_wanted(name, layer)
         gr.require(not lora.is_wrapper(layer), "it has an adapter")
@@ -153,7 +156,7 @@ class Conversion:
         recognition.require_unhooked(layer)
         gr.require(set(layer.state_dict()) <= {"weight", "bias"}, "it holds more than weights")
         for parameter in layer.parameters():
-            recognition.require_ordinary(parameter)
+            self._require_ordinary(parameter)
 
     def _why_read(self, name: str) -> str | None:
         for kind in map(type, self._above(name)):
@@ -291,7 +294,7 @@ class Conversion:
         if layout is None:
             raise gr.Unsupported("it does not declare its layout")
         for part, parameter in module.named_parameters():
-            recognition.require_ordinary(parameter)
+            self._require_ordinary(parameter)
             gr.require(f"{name}.{part}" not in self._tied, "its weights are tied")
         first, down = (
             self._routed(

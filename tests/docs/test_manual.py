@@ -35,6 +35,7 @@ from manual import NAMES, ROOT, Page, spans_of, text_of
 # The lines that are not run here, and why. Their names are still checked.
 NOT_RUN = {
     "make test-quick": "it runs this file",
+    "gemm-router * --model *": "it needs the hub; test_model.py runs it on folders",
     "make demo": "test_examples.py runs its script",
     "torchrun *": "it needs several ranks; test_ranks.py runs both examples",
     "vllm serve *": "it needs vLLM; `make test-vllm` parses the line and starts that engine",
