@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import gemm_router as gr
+from gemm_router.kit import FORMATS
 from gemm_router_common.names import DENSE
 from gemm_router_triton.alignment import VECTOR
 from gemm_router_triton.arithmetic import FLOATS, row_length
@@ -23,6 +24,8 @@ _TYPES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
+_GGML_PARTS = ("mins", "high", "super_scales", "super_mins")  # the last of `Addresses`
+_NO_PARTS = (None,) * (len(Addresses._fields) - 1)
 _BUFFER_BYTES = 2**31 - 2  # past this offset, AMD's buffer loads give zeros
 _RUNS = {"halves": 0, "interleaved": 1, "blocks32": 32}
 _FUNCTIONS = {"swiglu": "silu", "geglu": "gelu", "clamped_swiglu": "clamped", "situglu": "situ"}
@@ -137,7 +140,7 @@ def addresses(
     """An operand's tensors, and the function that finds them on each call."""
     if not of.quantized:
         dense = Addresses(pointer(DENSE[of.format], alignment))
-        return dense, lambda t: (t.data_ptr(), None, None, None, None, None)
+        return dense, lambda t: (t.data_ptr(), *_NO_PARTS)
     zeros, indexed, scaled = (name in of.parts for name in ("zeros", "g_idx", "global_scale"))
     # The problem does not say whether the rows of `x` share their `g_idx`, so its size must.
     varies, total = indexed and (is_x or "g_idx" in of.per_matrix), math.prod(of.shape)
@@ -151,8 +154,10 @@ def addresses(
             parts["g_idx"].data_ptr() if indexed else None,
             parts["global_scale"].data_ptr() if scaled else None,
             total // parts["g_idx"].numel() if varies else None,
+            *[parts[name].data_ptr() if name in parts else None for name in _GGML_PARTS],
         )
 
+    held = FORMATS[of.format].parts
     described = Addresses(
         pointer(_word(coding), alignment),
         pointer(of.scale_dtype, alignment),
@@ -160,6 +165,7 @@ def addresses(
         pointer(torch.int32 if indexed else None),
         pointer(torch.float32 if scaled else None),
         Arg("i32") if varies else None,
+        *(pointer(held[n].dtypes[0] if n in held else None, alignment) for n in _GGML_PARTS),
     )
     return described, find
 

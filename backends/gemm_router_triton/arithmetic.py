@@ -9,6 +9,7 @@ from gemm_router_triton.archs import arch_of
 from gemm_router_triton.specs import Coding
 
 FLOATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+GGML, TABLES = ("q4_k", "q5_k", "q6_k", "q5_0", "q5_1"), ("nf4", "fp4")
 _INT32_TERMS = 1 << 17  # a sum of fewer products of bytes cannot overflow
 
 
@@ -32,6 +33,8 @@ def dot_type(problem: gr.Problem) -> str:
     """The narrowest type that the architecture multiplies, and that loses nothing asked for."""
     both = (problem.x, problem.weight)
     dense = [FLOATS[DENSE[of.format]] for of in both if not of.quantized]
+    if problem.weight.format in GGML + TABLES:  # no narrower type holds their values
+        dense.append(FLOATS[problem.dtype])
     dot = dense[0] if dense else "bf16"
     if indexed := [of for of in both if "g_idx" in of.parts]:  # each value has a scale of its own
         return dot if all(_can_scale_values(of, dot, problem) for of in indexed) else "fp32"
@@ -55,7 +58,7 @@ def coding(of: gr.Operand, dot: str, problem: gr.Problem, thin: bool) -> Coding:
     if of.block is None:
         return Coding()
     rows, group = (max(size, 0) for size in of.block)
-    if "g_idx" in of.parts:
+    if "g_idx" in of.parts or of.format in GGML:
         scaled = "value"
     elif not group:
         scaled = "end"

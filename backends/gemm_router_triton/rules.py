@@ -8,6 +8,7 @@ import gemm_router as gr
 from gemm_router_common import names
 from gemm_router_triton import tactics, toolchain
 from gemm_router_triton.archs import ARCHS
+from gemm_router_triton.arithmetic import GGML, TABLES
 
 if TYPE_CHECKING:
     from gemm_router_triton.program import Program
@@ -32,7 +33,7 @@ class TritonBackend(gr.Backend):
         names.EVERY_FORM_AND_OPERAND
         | names.features(activation=_POINTWISE)
         | names.glu_features(_GLUS, ("halves", "interleaved", "blocks32"))
-        | names.features(format=("int4", *_X_FORMATS), x_format=_X_FORMATS)
+        | names.features(format=("int4", *_X_FORMATS, *GGML, *TABLES), x_format=_X_FORMATS)
         | names.features(part=("zeros", "g_idx", "global_scale"), x_part=("g_idx", "global_scale"))
         | {"layout:swizzled", "x_layout:swizzled", "residual:in_place", "strided", "passes"}
     )

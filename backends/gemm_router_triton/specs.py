@@ -78,6 +78,10 @@ class Addresses(NamedTuple):
     g_idx: Any = None
     global_scale: Any = None
     rows_per_g_idx: Any = None
+    mins: Any = None
+    high: Any = None
+    super_scales: Any = None
+    super_mins: Any = None
 
 
 class Strides(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from gemm_router_triton.kernels import numbers
+from gemm_router_triton.kernels import ggml, numbers
 
 
 class Origins(NamedTuple):
@@ -20,6 +20,7 @@ class Origins(NamedTuple):
     scales: Any
     global_scale: Any
     g_idx: Any
+    super_scales: Any
 
 
 @triton.jit
@@ -27,7 +28,7 @@ def origins(at, strides, matrix, row, live, k, C: tl.constexpr, T: tl.constexpr)
     """`matrix` and `row` are 64-bit. `codes` comes as pointers to the first step's words."""
     along = tl.arange(0, T.k // C.packed).to(tl.int64) * strides.column
     codes = at.codes + (matrix * strides.matrix + row * strides.row)[:, None] + along[None, :]
-    scales, global_scale, g_idx = 0, 0, 0
+    scales, global_scale, g_idx, super_scales = 0, 0, 0, 0
     if C.swizzled:
         scales = row // 128 * strides.scale_row + row % 32 * 16 + row % 128 // 32 * 4
     elif at.scales is not None:
@@ -39,7 +40,9 @@ def origins(at, strides, matrix, row, live, k, C: tl.constexpr, T: tl.constexpr)
     if at.rows_per_g_idx is not None:
         flat = row if strides.height is None else matrix * strides.height + row
         g_idx = flat // at.rows_per_g_idx * k
-    return Origins(live, codes, scales, global_scale, g_idx)
+    if at.super_scales is not None:
+        super_scales = (matrix * strides.height + row) * tl.cdiv(k, ggml.SUPER_BLOCK)
+    return Origins(live, codes, scales, global_scale, g_idx, super_scales)
 
 
 @triton.jit
@@ -111,26 +114,14 @@ def _blocks(operand, step, k, C: tl.constexpr, T: tl.constexpr):
 
 
 @triton.jit
-def _spread(per_block, width: tl.constexpr):
-    """Each block's value at each of its share of `width` columns.
-
-    Left to broadcast from one column, it would be widened first and then moved between lanes.
-    """
-    rows: tl.constexpr = per_block.shape[0]
-    blocks: tl.constexpr = per_block.shape[1]
-    if blocks < width:
-        repeated = tl.broadcast_to(per_block[:, :, None], (rows, blocks, width // blocks))
-        per_block = tl.reshape(repeated, (rows, width))
-    return per_block
-
-
-@triton.jit
 def _code(words, index: tl.constexpr, C: tl.constexpr, T: tl.constexpr):
     """One code of each word. INT4's come lifted, as their zero points do."""
     if C.code == "int4":
         tile = numbers.lifted(words, 4 * index, 15, T.dot, T.ptx)
     elif C.code == "e2m1":
         tile = numbers.from_e2m1(words, 4 * index, T.dot, T.ptx)
+    elif C.code == "nf4" or C.code == "fp4":
+        tile = numbers.from_table(words, 4 * index, C.code)
     elif words.dtype == T.dot:
         tile = words
     elif C.code == "int8":
@@ -150,8 +141,8 @@ def _values(words, plane: tl.constexpr, zeros, scales, C: tl.constexpr, T: tl.co
     if C.code == "int4":
         tile -= (numbers.lift(T.dot) + 8) if zeros is None else zeros
     if scales is not None:
-        tile = (tile.to(scales.dtype) * scales).to(T.dot)
-    return tile
+        tile = tile.to(scales.dtype) * scales
+    return tile.to(T.dot)
 
 
 @triton.jit
@@ -159,25 +150,37 @@ def planes(operand, step, k, C: tl.constexpr, T: tl.constexpr):
     """A step's `T.k` columns, as if dealt in turn to `C.planes` tiles.
 
     With several, each is one code of every word, so no value moves between lanes: it is cheaper to
-    deal a thin `x` to match than to put a weight in order. Past K the values are zero, or for
-    INT4, which `x` never is, finite.
+    deal a thin `x` to match than to put a weight in order. Past K the values are zero, or in a
+    format that `x` never has, finite.
     """
     at, strides, rows = operand
     length: tl.constexpr = T.k // C.packed
     inside = _inside(rows.live, step, length, k if C.packed == 1 else strides.row, T)
     words = tl.load(rows.codes + step * length * strides.column, inside, 0.0)
 
+    if at.mins is not None or at.high is not None:
+        tiles = ggml.planes(operand, words, _blocks(operand, step, k, C, T), step, C, T)
+    else:
+        tiles = _scaled_planes(operand, words, step, k, C, T)
+    return tiles
+
+
+@triton.jit
+def _scaled_planes(operand, words, step, k, C: tl.constexpr, T: tl.constexpr):
+    at = operand[0]
     width: tl.constexpr = T.k // C.planes
     zeros, scales = None, None
     if C.scaled == "value" or at.zeros is not None:
         offsets, mask = _blocks(operand, step, k, C, T)
     if at.zeros is not None:
         zeros = numbers.lifted(tl.load(at.zeros + offsets, mask, 0), 0, 0x7F, T.dot, False)
-        zeros = _spread(zeros, width)
+        zeros = numbers.spread(zeros, width)
     if C.scaled == "value":
         # A scale that the dot's type cannot hold multiplies in float32, so as to round only once.
         fits: tl.constexpr = C.scale != "float" or at.scales.dtype.element_ty == T.dot
-        scales = _spread(_scales(at, offsets, mask, T.dot if fits else tl.float32, C, T), width)
+        scales = numbers.spread(
+            _scales(at, offsets, mask, T.dot if fits else tl.float32, C, T), width
+        )
     tiles = ()
     for plane in tl.static_range(C.planes):
         tiles = tiles + (_values(words, plane, zeros, scales, C, T),)  # noqa: RUF005

@@ -8,6 +8,8 @@ make a 4-bit product wait for arithmetic and not for memory.
 import triton
 import triton.language as tl
 
+from gemm_router import kit
+
 
 @triton.constexpr_function
 def lift(dtype):
@@ -120,6 +122,39 @@ def from_e8m0(codes):
     return ((wide << 23) | tl.where((wide == 0) | (wide == 255), 1 << 22, 0)).to(
         tl.float32, bitcast=True
     )
+
+
+@triton.constexpr_function
+def _entry(name, code):
+    return kit.FORMATS[name].table[code]
+
+
+@triton.jit
+def from_table(words, low: tl.constexpr, name: tl.constexpr):
+    """The entry that the nibble at bit `low` picks, as float32. Each bit halves the choices."""
+    choices = ()
+    for code in tl.static_range(16):
+        choices = choices + (tl.full((), _entry(name, code), tl.float32),)  # noqa: RUF005
+    for bit in tl.static_range(4):
+        odd, halved = (words & (1 << (low + bit))) != 0, ()
+        for pair in tl.static_range(8 >> bit):
+            halved = halved + (tl.where(odd, choices[2 * pair + 1], choices[2 * pair]),)  # noqa: RUF005
+        choices = halved
+    return choices[0]
+
+
+@triton.jit
+def spread(per_block, width: tl.constexpr):
+    """Each block's value at each of its share of `width` columns.
+
+    Left to broadcast from one column, it would be widened first and then moved between lanes.
+    """
+    rows: tl.constexpr = per_block.shape[0]
+    blocks: tl.constexpr = per_block.shape[1]
+    if blocks < width:
+        repeated = tl.broadcast_to(per_block[:, :, None], (rows, blocks, width // blocks))
+        per_block = tl.reshape(repeated, (rows, width))
+    return per_block
 
 
 @triton.jit
