@@ -81,6 +81,10 @@ class Entry:
             feature.startswith(("activation:", "glu_layout:")) for feature in undeclared
         )
 
+    def is_known_to_refuse(self, device: Device) -> bool:
+        """Unlike `status`, it never probes, which may load a library."""
+        return device in self._probed and not self._probed[device].available
+
     def status(self, device: Device) -> BackendStatus:
         """The backend's answer for `device`. It is asked once."""
         if device not in self._probed:

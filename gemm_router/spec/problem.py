@@ -164,7 +164,8 @@ class Problem:
     def contiguous(self) -> Self:
         """The problem after `x` and the weight are copied into contiguous rows."""
         x = self._dense(self.x, 3 if self.form == "batched" else 2)
-        return replace(self, x=x, weight=self._dense(self.weight, len(self.weight.shape)))
+        weight = self._dense(self.weight, len(self.weight.shape))
+        return self if (x, weight) == (self.x, self.weight) else replace(self, x=x, weight=weight)
 
     def with_rows(self, m: int) -> Self:
         """The same product of a contiguous `x` with `m` rows."""

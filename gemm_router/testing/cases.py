@@ -1,5 +1,6 @@
 """The problems that the suite poses. A backend's features select those that apply to it."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator
@@ -17,8 +18,24 @@ from gemm_router.quant.quantize import quantize
 from gemm_router.routing.call.derive import derive
 from gemm_router.routing.key import Call
 from gemm_router.spec import activations as acts
-from gemm_router.spec.formats import ACT_QUANTS, DENSE, FORMATS, SWIZZLED, WHOLE, count_blocks
+from gemm_router.spec.formats import (
+    ACT_QUANTS,
+    DENSE,
+    FORMATS,
+    SWIZZLED,
+    WHOLE,
+    Operand,
+    count_blocks,
+)
 from gemm_router.spec.problem import Problem
+
+
+@functools.lru_cache(maxsize=512, typed=True)
+def _storage(stack: tuple[int, ...], dtype: torch.dtype, format: str, **options: Any) -> Operand:
+    """A key holds no values, so one quantized value tells all that a whole weight would."""
+    return quantize(
+        torch.zeros(*stack, 1, 1, dtype=dtype, device="cpu"), format, **options
+    )._operand
 
 
 @dataclass(frozen=True)
@@ -62,17 +79,15 @@ class Case:
         *outer, rows, k = shape
         dtype = DENSE[self.dtype]
         if self.memory == "transposed":
-            return torch.zeros(*outer, k, rows, dtype=dtype, device="cpu").mT
+            return torch.empty(*outer, k, rows, dtype=dtype, device="cpu").mT
         skip, pad = {"padded": (0, 64), "misaligned": (1, 1)}.get(self.memory, (0, 0))
-        return torch.zeros(*outer, rows, k + pad, dtype=dtype, device="cpu")[..., skip : skip + k]
+        return torch.empty(*outer, rows, k + pad, dtype=dtype, device="cpu")[..., skip : skip + k]
 
     def _blank(
         self, shape: tuple[int, ...], format: str, names: tuple[str, ...], **options: Any
     ) -> QTensor:
-        """A key holds no values, so one quantized value tells all that the whole would."""
         *stack, rows, k = shape
-        one = torch.zeros(*stack, 1, 1, dtype=DENSE[self.dtype], device="cpu")
-        of = quantize(one, format, **options)._operand
+        of = _storage(tuple(stack), DENSE[self.dtype], format, **options)
         assert of.block is not None
         of = of._replace(shape=shape, scale_shape=(*stack, *map(count_blocks, (rows, k), of.block)))
         extra = {
@@ -81,7 +96,10 @@ class Case:
             "global_scale": ((*stack, rows, 1), torch.float32),
         }
         forms = plain_parts(of) | {name: extra[name] for name in names if name != SWIZZLED}
-        parts = {name: one.new_zeros(size, dtype=dtype) for name, (size, dtype) in forms.items()}
+        parts = {
+            name: torch.empty(size, dtype=dtype, device="cpu")
+            for name, (size, dtype) in forms.items()
+        }
         spare = FORMATS[format].codes.spare(k)
         made = QTensor(*describe_parts(format, parts, spare=spare, block=of.block))
         return made._in_layout(SWIZZLED_LAYOUT) if SWIZZLED in names else made
@@ -101,7 +119,7 @@ class Case:
         out_shape = (*rows, acts.output_columns(self.activation, self.n))
 
         def blank(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-            return torch.zeros(shape, dtype=dtype, device="cpu")
+            return torch.empty(shape, dtype=dtype, device="cpu")
 
         every = {
             "bias": blank(DENSE[self.dtype], self.n),

@@ -48,9 +48,7 @@ def _usual_rows(problem: Problem) -> tuple[int, ...]:
 
 
 def _readers(call: Call, layout: Layout) -> list[Choice]:
-    return [
-        choice for choice in rank(call, derive(call), tuned=False).choices if reads(choice, layout)
-    ]
+    return [c for c in rank(call, derive(call), tuned=False).choices if reads(c.backend, layout)]
 
 
 class _Packings:

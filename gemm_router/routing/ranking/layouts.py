@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from gemm_router.device import Device
+from gemm_router.backend import Backend
+from gemm_router.device import Device, probe
 from gemm_router.quant.layouts import PLAIN_LAYOUT, SWIZZLED_LAYOUT, Layout
 from gemm_router.registry import registry
 from gemm_router.routing.call.derive import derive
@@ -70,25 +71,25 @@ def offered(call: Call) -> list[Layout]:
     return list(dict.fromkeys(registry.layouts() + [SWIZZLED_LAYOUT] * swizzles))
 
 
-def reads(choice: Choice, layout: Layout) -> bool:
+def reads(backend: Backend, layout: Layout) -> bool:
     """Whether it takes the layout as it lies, and does not only unpack whatever it is given."""
-    return (
-        layout is PLAIN_LAYOUT
-        or layout in choice.backend.layouts
-        or f"layout:{layout}" in choice.backend.features
-    )
+    named = f"layout:{layout}" in backend.features
+    return layout is PLAIN_LAYOUT or layout in backend.layouts or named
 
 
 def _usable(
     call: Call, layout: Layout, device: Device | None, floor: float, tries: bool
 ) -> list[Choice]:
     """Its readers from the best that may run down to `floor`. Only that one's trial is held."""
+    place, entries = device or probe(call.device), registry.entries().values()
+    if all(e.is_known_to_refuse(place) for e in entries if e.backend and reads(e.backend, layout)):
+        return []  # as most layouts are for other devices, and each ranking takes a millisecond
     call = call.in_layout(layout.name)
     ranking, settings = rank(call, derive(call, device), tuned=False), call.in_force
-    readers = (choice for choice in ranking.down_to(floor) if reads(choice, layout))
+    readers = (choice for choice in ranking.down_to(floor) if reads(choice.backend, layout))
     best = next((c for c in readers if may_run(c, settings, tries).granted), None)
     rest = [c for c in ranking.so_far if best and floor <= c.standing <= best.standing]
-    return [c for c in rest if reads(c, layout) and may_run(c, settings).granted]
+    return [c for c in rest if reads(c.backend, layout) and may_run(c, settings).granted]
 
 
 def _merit(usable: list[Choice]) -> tuple[int, int, int]:

@@ -36,7 +36,7 @@ def is_warm(choice: Choice, verify: bool) -> bool:
 
 def fault(choice: Choice) -> str | None:
     """Why it was set aside for this family, if it was."""
-    return _faults.get(_key(choice))
+    return _faults.get(_key(choice)) if _faults else None
 
 
 def record_success(choice: Choice, checked: bool) -> None:
