@@ -28,6 +28,7 @@ from gemm_router.cli.options import ACTIVATIONS
 from gemm_router.device.absent import ABSENT, CPUS
 from gemm_router.settings import PREFIX, SETTABLE, Settings
 from gemm_router.spec.formats import ACT_QUANTS, FORMATS
+from gemm_router.tuning import contest
 from gemm_router_transformers.quantizer import RouterConfig
 from gemm_router_vllm.checkpoint import Checkpoint, refusing
 from manual import NAMES, ROOT, Page, spans_of, text_of
@@ -113,6 +114,7 @@ def test_its_commands_run(page, folder, command, register, monkeypatch):
     (folder / "serve.py").write_text(PAGES["README.md"].blocks("python")[0])
     (folder / "layers.csv").write_text("".join(page.blocks("csv")))
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(contest, "_MOST_ROUNDS", 2)  # who wins does not matter here
     register(Compiled(folder))
     for words in filter(is_run, page.commands()):
         line = " ".join(words)

@@ -46,12 +46,10 @@ class Striker:
         assert all(glob.glob(f"{name}*") for name in self.within), "a module has moved"
 
     def __call__(self, frame, event, _):
-        resumes = frame.f_code.co_flags & inspect.CO_GENERATOR  # closing one is no such point
-        if (
-            event == "c_return" or (event == "call" and not resumes)
-        ) and frame.f_code.co_filename.startswith(self.within):
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(self.within):
+            resumes = frame.f_code.co_flags & inspect.CO_GENERATOR  # closing one is no such point
             place = (frame.f_code.co_filename, frame.f_lineno, event)
-            if place not in self.struck:
+            if place not in self.struck and not (resumes and event == "call"):
                 self.struck.add(place)
                 self.place = place
                 raise self.error
@@ -83,11 +81,10 @@ def at_every_point(tmp_path, monkeypatch):
             prepare()
             before = current(), torch.is_grad_enabled()
             if not striker.strikes(work):
-                assert number > 10
+                assert number > 10 and psutil.Process().children() == children
                 return
             assert (current(), torch.is_grad_enabled()) == before, striker.place
             assert not list(scratch.iterdir()), striker.place
-            assert psutil.Process().children() == children, striker.place
             for left in cache.rglob("*"):
                 assert left.suffix != ".draft" and not left.name.startswith("tmp"), striker.place
                 if left.suffix == ".lock":
@@ -186,8 +183,9 @@ def test_in_a_trial(at_every_point, register, monkeypatch, tmp_path, error):
     monkeypatch.setattr(sys, "executable", str(shell))
     monkeypatch.setattr(runner, "_POLL_SECONDS", 0.005)
     mine, (x, w) = register(Plain(proven=False)), operands(1, 8, 8)
-    within = ("routing/trust", "kit")
+    within, children = ("routing/trust", "kit"), psutil.Process().children()
     for _, place in at_every_point(error, lambda: gr.route(x, w), within):
+        assert psutil.Process().children() == children, place
         mine.calls = []
         close(gr.route(x, w), expected(x, w))
         assert mine.calls, place

@@ -36,6 +36,7 @@ LAYERS = [
 @pytest.fixture(autouse=True)
 def each_case_is_posed_once(monkeypatch, call=functools.cache(Case.call)):  # noqa: B008
     monkeypatch.setattr(Case, "call", call)
+    monkeypatch.setattr(Case, "problem", functools.cache(Case.problem))
 
 
 def kernel_of(choice):
