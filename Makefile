@@ -15,7 +15,11 @@ GPU_PYTHON ?= 3.12
 FOR_GPU_MACHINE := --only-binary :all: --python-version $(GPU_PYTHON)
 # With two workers on few cores, OpenMP threads that spin would starve each other.
 TESTING := OMP_WAIT_POLICY=passive
-WORKERS := -q -n 2 --dist loadfile --strict-imports
+WORKERS := -q -n 2 --strict-imports
+# A worker that runs out takes tests from the end of the other's list, so neither ends alone.
+BALANCED := $(WORKERS) --dist worksteal
+# A build is named by its sources and its compiler, so a later run needs only those that changed.
+KERNELS := --kernel-cache .venv/kernels
 # With no models to hand, a test that lacks the `network` marker fails here.
 OFFLINE := $(TESTING) HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models
 
@@ -29,19 +33,19 @@ demo: .venv/examples .venv/built
 	$(BIN)/python examples/generate.py
 
 test: .venv/dev .venv/built
-	$(TESTING) $(BIN)/pytest $(WORKERS) --network
+	$(TESTING) $(BIN)/pytest $(BALANCED) --network
 
 test-quick: .venv/dev .venv/built
-	$(OFFLINE) $(BIN)/pytest $(WORKERS) -m "not slow"
+	$(OFFLINE) $(BIN)/pytest $(BALANCED) -m "not slow"
 
 test-oldest-torch test-newest-torch: test-%-torch: .venv/%-torch/ready .venv/dev .venv/built
 	$(<D)/bin/python -c "import torch; print('torch', torch.__version__)"
-	$(OFFLINE) $(<D)/bin/python -m pytest $(WORKERS) -m "not slow"
+	$(OFFLINE) $(<D)/bin/python -m pytest $(BALANCED) -m "not slow"
 
 # The optional stacks have an environment of their own, so that `make test` sees what users without them do.
 test-vendors: $(VENDORS)/ready .venv/newest-triton/ready
-	$(TESTING) $(VENDORS)/bin/pytest $(WORKERS) -m vendors
-	$(TESTING) PYTHONPATH="$(CURDIR)/.venv/newest-triton" $(VENDORS)/bin/pytest -q -n 2 \
+	$(TESTING) $(VENDORS)/bin/pytest $(WORKERS) $(KERNELS) --dist loadfile -m vendors
+	$(TESTING) PYTHONPATH="$(CURDIR)/.venv/newest-triton" $(VENDORS)/bin/pytest $(BALANCED) $(KERNELS) \
 		$(addprefix tests/backends/triton/test_triton_,compile.py launch.py kernels.py)
 
 test-vllm: .venv/vllm/ready
@@ -85,22 +89,30 @@ gpu-wheels: .venv/torch
 	$(BIN)/pip install -q $(TORCH)
 	touch $@
 
+.venv/core: pyproject.toml .venv/torch
+	$(BIN)/python .ci/requirements.py | $(BIN)/pip install -q $(TORCH) -r /dev/stdin
+	touch $@
+
 # An extra's requirements alone: installing the package with it would compile the kernels again.
-.venv/examples .venv/bench .venv/dev: pyproject.toml .venv/torch
+.venv/examples .venv/bench .venv/dev: .venv/core
 	$(BIN)/python .ci/requirements.py $(@F) | $(BIN)/pip install -q $(TORCH) -r /dev/stdin
 	touch $@
 
-.venv/built: pyproject.toml $(NATIVE) .venv/torch
+.venv/built: $(NATIVE) .venv/core
 	@echo "Compiling the CPU kernels, which takes a few minutes"
 	rm -f backends/gemm_router_cpu/_native*.so gemm_router/routing/dispatch/_fast_path*.so
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q --no-deps -e .
 	touch $@
 
-$(VENDORS)/ready: pyproject.toml .venv/built
-	$(PYTHON) -m venv $(VENDORS)
-	$(VENDORS)/bin/pip install -q $(TORCH)
-	$(BIN)/python .ci/requirements.py vendors | $(VENDORS)/bin/pip install -q $(TORCH) -r /dev/stdin
-	CC=false CXX=false $(VENDORS)/bin/pip install -q -e .  # it shares the kernels that .venv built
+$(VENDORS)/packages: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(TORCH)
+	$(PYTHON) .ci/requirements.py vendors | $(@D)/bin/pip install -q $(TORCH) -r /dev/stdin
+	touch $@
+
+# With no compiler, each shares the kernels that .venv built.
+$(VENDORS)/ready .venv/vllm/ready: %/ready: %/packages .venv/built
+	CC=false CXX=false $(@D)/bin/pip install -q --no-warn-conflicts -e .
 	touch $@
 
 # Each holds only a torch, which is 5 GB with its CUDA libraries. The rest, kernels too, is .venv's.
@@ -115,6 +127,6 @@ $(VENDORS)/ready: pyproject.toml .venv/built
 	$(BIN)/pip install -q --no-deps --no-compile --target $(@D) "$(NEWEST_TRITON)"
 	touch $@
 
-.venv/vllm/ready: .ci/vllm.sh tests/plugins/vllm/requirements.txt pyproject.toml .venv/built
+.venv/vllm/packages: .ci/vllm.sh tests/plugins/vllm/requirements.txt
 	PYTHON=$(PYTHON) bash .ci/vllm.sh
 	touch $@

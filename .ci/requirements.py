@@ -1,4 +1,7 @@
-"""Prints the requirements of one of pyproject.toml's extras, with those of the extras it names."""
+"""Prints the requirements of one of pyproject.toml's extras, with those of the extras it names.
+
+With no extra, it prints the package's own.
+"""
 
 import re
 import sys
@@ -18,4 +21,4 @@ def requirements(extra: str) -> Iterator[str]:
             yield line
 
 
-print(*requirements(sys.argv[1]), sep="\n")
+print(*(requirements(sys.argv[1]) if sys.argv[1:] else PROJECT["dependencies"]), sep="\n")

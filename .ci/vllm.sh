@@ -11,4 +11,3 @@ install() { "$venv/bin/pip" install -q --no-compile --no-warn-conflicts "$@"; }
 install torch==2.13.0
 install torch==2.13.0 -r tests/plugins/vllm/requirements.txt
 install --no-deps --only-binary :all: vllm==0.33.0 xgrammar==0.2.8 apache-tvm-ffi==0.1.11
-CC=false CXX=false install -e . # it shares the kernels that .venv built
