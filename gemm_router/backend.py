@@ -1,10 +1,11 @@
 """The backend protocol."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 import pluggy
+import torch
 
 from gemm_router.device import Device
 from gemm_router.errors import Unsupported
@@ -134,6 +135,21 @@ class Backend:
         Raise `Unsupported` for any other kind, since later releases may add some.
         """
         raise Unsupported(f"it has no {kind} pass")
+
+    def build_moe(
+        self,
+        products: Sequence[tuple[Problem, Tactic, tuple[str, ...]]],
+        top_k: int,
+        dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
+    ) -> Callable[..., None]:
+        """A small `gr.moe` on a CPU as one call, where it has just run all four steps itself.
+
+        `products` has each grouped product's problem and tactic, and the names of its weight's
+        parts; a dense tensor's is `data`. `dtypes` are those of the ids, their weights and the
+        output. In `run(out, x, ids, operands)`, `operands` holds the ids' weights, the two biases
+        or None, and then those parts. All are contiguous. It must give the four steps' bits.
+        """
+        raise Unsupported("it does not join an expert layer's steps")
 
     def passes_proven(self, device: Device) -> bool:
         """Whether its passes have run on this architecture. If not, they have a trial first."""

@@ -148,14 +148,19 @@ def _allocate(size: int) -> tuple[int, object]:
     return scratch.data_ptr(), scratch
 
 
-def bind(native: ModuleType, problem: gr.Problem, config: Config) -> gr.Kernel:
-    """The kernel for a problem."""
-    of, x = problem.weight, problem.x
+def part_names(problem: gr.Problem) -> tuple[str | None, ...]:
+    """The weight's parts in the order of `Operands`, with None for each that is not read."""
+    of = problem.weight
     used = set(of.parts) - (set() if problem.static_input_scale else {"input_scale"})
     if of.format in BLOCKWISE and of.layout == PANELS.name:
         used &= {"codes", "input_scale"}  # the records hold the rest
-    order = ("codes" if of.quantized else "data", *_OPTIONAL_PARTS)
-    names = () if of.strides else tuple(name if name in used else None for name in order)
+    optional = (name if name in used else None for name in _OPTIONAL_PARTS)
+    return "codes" if of.quantized else "data", *optional
+
+
+def bind(native: ModuleType, problem: gr.Problem, config: Config) -> gr.Kernel:
+    """The kernel for a problem."""
+    x, names = problem.x, () if problem.weight.strides else part_names(problem)
     helpers = (torch.Tensor.data_ptr, _ANY_TENSOR.data_ptr, torch.get_num_threads, _allocate)
     kernel: gr.Kernel = native.bind(make_plan(native, problem, config), names, *helpers)
     if x.strides[-1:] == (1,):

@@ -6,6 +6,7 @@ from types import ModuleType
 import torch
 
 import gemm_router as gr
+from gemm_router_cpu.formats import FLOATS
 
 
 def sort(native: ModuleType, problem: gr.Problem) -> Callable[..., tuple[torch.Tensor, ...]]:
@@ -13,12 +14,17 @@ def sort(native: ModuleType, problem: gr.Problem) -> Callable[..., tuple[torch.T
     m, k, experts = problem.m, problem.k, problem.groups
 
     def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        weights = weights.float()
         rows, offsets = x.new_empty(m, k), x.new_empty(experts, dtype=torch.int32)
-        found = rows, offsets, weights.new_empty(m), offsets.new_empty(ids.shape)
+        found = rows, offsets, x.new_empty(m, dtype=torch.float32), offsets.new_empty(ids.shape)
         addresses = tuple([t.data_ptr() for t in (x, ids, weights, *found)])
         sizes = (m, ids.shape[1], experts, k * x.itemsize)
-        native.sort(addresses, sizes, ids.dtype == torch.int64, torch.get_num_threads())
+        native.sort(
+            addresses,
+            sizes,
+            ids.dtype == torch.int64,
+            FLOATS[weights.dtype],
+            torch.get_num_threads(),
+        )
         return found
 
     return run
@@ -26,14 +32,11 @@ def sort(native: ModuleType, problem: gr.Problem) -> Callable[..., tuple[torch.T
 
 def add(native: ModuleType, problem: gr.Problem) -> Callable[..., None]:
     """`run(out, y, places)`."""
-    wide = problem.out_dtype == torch.float32
+    n, dtype = problem.n, FLOATS[problem.out_dtype]
 
     def run(out: torch.Tensor, y: torch.Tensor, places: torch.Tensor) -> None:
-        sums = out if wide else y.new_empty(out.shape)
-        addresses = (y.data_ptr(), places.data_ptr(), sums.data_ptr())
-        native.sum(addresses, (*places.shape, problem.n), torch.get_num_threads())
-        if not wide:
-            out.copy_(sums)
+        addresses = (y.data_ptr(), places.data_ptr(), out.data_ptr())
+        native.sum(addresses, (*places.shape, n), dtype, torch.get_num_threads())
 
     return run
 

@@ -1,12 +1,14 @@
 """Which kernels serve a problem, and how highly they rank."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
+
+import torch
 
 import gemm_router as gr
 from gemm_router_common import ragged_k
-from gemm_router_cpu import binding, library
+from gemm_router_cpu import binding, library, moe
 from gemm_router_cpu.binding import Config
 from gemm_router_cpu.formats import ACT_QUANTS, QUANTIZED
 from gemm_router_cpu.layout import PANELS, require_little_padding
@@ -117,6 +119,14 @@ class CpuBackend(gr.Backend):
         gr.require(kind in PASSES, f"it has no {kind} pass")
         gr.require(problem.m < 2**31, f"M={problem.m} is past what int32 places hold")
         return PASSES[kind](self.native(), problem)
+
+    def build_moe(
+        self,
+        products: Sequence[tuple[gr.Problem, gr.Tactic, tuple[str, ...]]],
+        top_k: int,
+        dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
+    ) -> Callable[..., None]:
+        return moe.bind(self.native(), products, top_k, dtypes)
 
     def passes_proven(self, device: gr.Device) -> bool:
         return device.arch in PROVEN["portable"]

@@ -36,23 +36,35 @@ def to_parts(t: torch.Tensor | QTensor) -> tuple[list[torch.Tensor], str]:
     return (list(t._parts.values()), t._record) if isinstance(t, QTensor) else ([t], "")
 
 
-def call_op(
-    x: Any, weight: Any, extras: Extras, options: Options, out: torch.Tensor | None
-) -> torch.Tensor:
-    """Make the call through torch's dispatcher. Dynamo traces this function."""
-    (xs, x_record), (ws, weight_record) = to_parts(x), to_parts(weight)
+def write_record(options: Options, *operands: str) -> str:
+    """A call's static options and two operands' records, as an op takes them."""
     fields = [
         RECORD_VERSION,
         to_text(options.activation),
         options.act_quant or "",
         "" if options.out_dtype is None else DENSE_NAMES[options.out_dtype],
         ",".join(sorted(options.backend or ())),
-        x_record,
-        weight_record,
+        *operands,
     ]
+    return "\n".join(fields)
+
+
+def call_op(
+    x: Any, weight: Any, extras: Extras, options: Options, out: torch.Tensor | None
+) -> torch.Tensor:
+    """Make the call through torch's dispatcher. Dynamo traces this function."""
+    (xs, x_record), (ws, weight_record) = to_parts(x), to_parts(weight)
     bias, alpha, *rest = extras
     tensor, number = (alpha, 1.0) if isinstance(alpha, torch.Tensor) else (None, alpha)
-    arguments = (xs, ws, bias, tensor, *rest, number, "\n".join(fields))
+    arguments = (
+        xs,
+        ws,
+        bias,
+        tensor,
+        *rest,
+        number,
+        write_record(options, x_record, weight_record),
+    )
     if out is None:
         result: torch.Tensor = _route(*arguments)
         return result
@@ -61,7 +73,8 @@ def call_op(
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_record(record: str) -> tuple[Options, str, str]:
+def read_record(record: str) -> tuple[Options, str, str]:
+    """The inverse of `write_record`."""
     version, *fields = record.split("\n")
     if version != RECORD_VERSION:
         raise InvalidRequest(f"this graph holds a version {version} record; upgrade gemm-router")
@@ -96,7 +109,7 @@ def unflatten(
 ) -> tuple[Any, Any, Extras, Options]:
     """The call that the op's arguments stand for."""
     *others, number, record = rest
-    options, x, weight = _read_record(record)
+    options, x, weight = read_record(record)
     extras = Extras(bias, float(number) if tensor is None else tensor, *others)
     return from_parts(xs, x), from_parts(ws, weight), extras, options
 

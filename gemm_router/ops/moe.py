@@ -6,16 +6,20 @@ from typing import Any
 import torch
 
 from gemm_router.errors import InvalidRequest
-from gemm_router.ops import moe_training, slots
+from gemm_router.ops import moe_op, moe_training, slots
+from gemm_router.ops.gradients import needs_arithmetic
+from gemm_router.ops.library import to_parts
 from gemm_router.ops.route import route
 from gemm_router.quant.qtensor import QTensor, unwrapped
 from gemm_router.routing.call.validate import check_columns, freed, make_options
+from gemm_router.routing.dispatch import moe as joined
 from gemm_router.routing.dispatch.run import is_bare
 from gemm_router.routing.key import is_freed
 from gemm_router.routing.plan import moe_passes as passes
 from gemm_router.spec.activations import DGLU, Activation, output_columns
+from gemm_router.spec.epilogue import Extras
 from gemm_router.spec.formats import DENSE_NAMES
-from gemm_router.torch_internals import intercepted
+from gemm_router.torch_internals import compiling, exporting, intercepted
 
 
 def _check(
@@ -58,6 +62,15 @@ def _is_plain(value: Any) -> bool:
     return value is None or (is_bare(value) and (type(value) is QTensor or not value.is_neg()))
 
 
+def _is_one_op(x: torch.Tensor, operands: tuple[Any, ...]) -> bool:
+    """That op has no derivatives and no casts, and an exported graph may be asked for either."""
+    if not x.is_cpu or exporting() or torch.is_autocast_enabled("cpu"):
+        return False
+    return not needs_arithmetic(
+        [part for t in operands if t is not None for part in to_parts(t)[0]]
+    )
+
+
 def _told(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"{value.dtype} {list(value.shape)} on {value.device}"
@@ -88,6 +101,13 @@ def moe(
     """
     options = make_options(activation, act_quant, out_dtype, backend)
     gate_up, down = unwrapped(gate_up), unwrapped(down)
+    request = None
+    if not compiling() and out is None and type(x) is torch.Tensor and x.is_cpu:
+        (first, first_record), (second, second_record) = to_parts(gate_up), to_parts(down)
+        flattened = topk_weights, gate_up_bias, down_bias, *first, *second
+        request = x, topk_ids, flattened, (options, first_record, second_record)
+        if (repeated := joined.hit(*request)) is not None:
+            return repeated
     _check(x, {"gate_up": gate_up, "down": down}, topk_ids, topk_weights, activation)
     experts, width, top_k = down.shape[0], down.shape[1], topk_ids.shape[-1]
     shape = (*x.shape[:-1], width)
@@ -108,10 +128,12 @@ def moe(
         ids, scores = (t.reshape(tokens.shape[0], top_k) for t in (ids, scores))
     operands = (x, gate_up, down, topk_ids, topk_weights, gate_up_bias, down_bias, out)
     direct = not intercepted() and all(map(_is_plain, operands))
-    if not direct and moe_training.applies(operands, options):
+    trains = not direct and moe_training.applies(operands, options)
+    if trains or (compiling() and _is_one_op(x, operands)):
         options = options._replace(out_dtype=out_dtype or getattr(out, "dtype", None))
         layers = (gate_up, gate_up_bias), (down, down_bias)
-        total = moe_training.layer(tokens, *layers, ids, scores, options).view(shape)
+        layer = moe_training.layer if trains else moe_op.layer
+        total = layer(tokens, *layers, ids, scores, options).view(shape)
         return total if out is None else out.copy_(total)
     for name, t in (("x", x), ("topk_ids", ids), ("topk_weights", scores), ("out", out)):
         if direct and t is not None and is_freed(t):
@@ -128,6 +150,21 @@ def moe(
     if direct:
         total = x.new_empty(shape, dtype=dtype)
         passes.add(total if flat else total.view(tokens.shape[0], width), y, places, experts)
+        if request:
+            for_down = options._replace(activation=None, out_dtype=kept)
+            products = [
+                (
+                    rows,
+                    gate_up,
+                    Extras(gate_up_bias, 1.0, offsets),
+                    options._replace(out_dtype=None),
+                ),
+                (hidden, down, Extras(down_bias, 1.0, offsets, scales), for_down),
+            ]
+            joined.remember(request, products, total)
     else:
         total = slots.add(y, places, experts, dtype).view(shape)
     return total if out is None else out.copy_(total)
+
+
+moe_op.register(moe)

@@ -7,13 +7,14 @@ less exact than the key, and only ever holds a plan that the key led to.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gemm_router.quant.qtensor import QTensor
-from gemm_router.routing.key import Options, Readings, ambient, is_freed, readings
+from gemm_router.routing.key import Call, Options, Readings, ambient, is_freed, readings
 from gemm_router.routing.lru import LRU
 from gemm_router.routing.plan.plan import Plan
 from gemm_router.spec.epilogue import Extras
@@ -61,18 +62,38 @@ def remember(
     plan: Plan, x: Any, weight: Any, extras: Extras, options: Options, out: Any, below_op: bool
 ) -> None:
     """Let `hit` and `find` serve the calls that are like this one."""
-    if not (outlined := _outline(x, weight, extras, options, out, below_op)):
-        return
-    (outline, tensors), call = outlined, plan.call
     # A guard knows only the least alignment, so it cannot serve a plan that realigns some operands.
-    alignment = min(info.alignment for _, info in call.tensors())
-    needed = MAX_ALIGNMENT if call.settings.batch_invariant else plan.alignment
+    needed = MAX_ALIGNMENT if plan.call.settings.batch_invariant else plan.alignment
+    if min(info.alignment for _, info in plan.call.tensors()) >= needed:
+        request = x, weight, extras, options, out, below_op
+        _file(request, plan.call, plan, plan.allocate, plan.run)
+
+
+def remember_run(
+    request: tuple[Any, ...], like: Call, allocate: Callable[[], object], run: Callable[..., None]
+) -> None:
+    """Let `hit` serve its four arguments with `run`, under the ambient state of another call."""
+    _file((*request, None, False), like, None, allocate, run)
+
+
+def _file(
+    request: tuple[Any, ...],
+    call: Call,
+    plan: Plan | None,
+    allocate: Callable[[], object],
+    run: Callable[..., object],
+) -> None:
+    if not (outlined := _outline(*request)):
+        return
+    (outline, tensors), (*_, options, _, below_op) = outlined, request
     state = ambient(tensors[0])  # a setting may have changed since the key was made
-    if alignment < needed or state != call[-len(state) :] or not (fits := tensor_guard(tensors)):
+    if state != call[-len(state) :] or not (fits := tensor_guard(tensors)):
         return
     reads = readings(tensors[0], state)
     if not below_op:  # there, the caller has seen to gradients
         reads = (*reads, (torch.is_grad_enabled, torch.is_grad_enabled()))
-    calls = _call(plan.allocate), (plan.run, ())
-    guard = _native.make_guard(options, _calls(reads), fits, alignment, plan, *calls)
+    bits = functools.reduce(operator.or_, [t.data_ptr() for t in tensors], MAX_ALIGNMENT)
+    guard = _native.make_guard(
+        options, _calls(reads), fits, bits & -bits, plan, _call(allocate), (run, ())
+    )
     guards.put(outline, (guard, *(guards.get(outline) or ())[: _GUARDS_EACH - 1]))

@@ -31,9 +31,14 @@ struct Kernel {
 
   // The last schedule. It holds until the thread count or a size changes, unless the GEMM is
   // grouped.
-  long last_threads;
+  int last_threads;
   Schedule last;
 };
+
+constexpr const char* Operands::* kPartFields[Kernel::kParts] = {
+    &Operands::weight,       &Operands::scales,    &Operands::zeros, &Operands::global_scale,
+    &Operands::input_scale,  &Operands::g_idx,     &Operands::mins,  &Operands::high,
+    &Operands::super_scales, &Operands::super_mins};
 
 // Asks tensors for their addresses, until one fails.
 class Addresses {
@@ -88,9 +93,8 @@ bool read_operands(const Kernel& kernel, PyObject* const* call, Py_ssize_t count
     static PyObject* const kName = PyUnicode_InternFromString("parts");
     PyObject* parts = kName ? PyObject_GetAttr(weight, kName) : PyErr_NoMemory();
     if (!parts) return false;
-    const char** fields[] = {&o.weight, &o.scales, &o.zeros, &o.global_scale, &o.input_scale,
-                             &o.g_idx,  &o.mins,   &o.high,  &o.super_scales, &o.super_mins};
-    for (int i = 0; i < Kernel::kParts; ++i) *fields[i] = address.of_part(parts, kernel.parts[i]);
+    for (int i = 0; i < Kernel::kParts; ++i)
+      o.*kPartFields[i] = address.of_part(parts, kernel.parts[i]);
     Py_DECREF(parts);
   }
   if (address.failed) return false;
@@ -132,42 +136,60 @@ bool read_sizes(Kernel& kernel, PyObject* x, PyObject* weight) {
   return true;
 }
 
+// Returns torch's number of threads, or 0 after an error.
+int thread_count(const Kernel& kernel) {
+  PyObject* count = PyObject_CallNoArgs(kernel.threads);
+  const long threads = count ? PyLong_AsLong(count) : 0;
+  Py_XDECREF(count);
+  return int(std::max(threads, 0L));
+}
+
+// Memory for one call. `memory` is null after an error.
+class Scratch {
+ public:
+  Scratch(const Kernel& kernel, Index bytes) {
+    if (bytes <= kStackScratch) return;
+    owner_ = PyObject_CallFunction(kernel.allocate, "L", (long long)bytes);
+    Py_ssize_t address;
+    PyObject* tensor;
+    const bool given = owner_ && PyArg_ParseTuple(owner_, "nO", &address, &tensor);
+    memory = given ? reinterpret_cast<char*>(address) : nullptr;
+  }
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { Py_XDECREF(owner_); }
+
+  char* memory = small_;
+
+ private:
+  PyObject* owner_ = nullptr;
+  alignas(kCacheLine) char small_[kStackScratch];
+};
+
+bool launch(Kernel& kernel, const Operands& operands, int threads) {
+  // These two are copied, since another thread may call this kernel whenever Python runs.
+  const Params p = kernel.plan.params;
+  if (p.grouped || threads != kernel.last_threads)
+    kernel.last = make_schedule(p, operands, threads), kernel.last_threads = threads;
+  const Schedule s = kernel.last;
+  Scratch scratch(kernel, s.scratch_bytes);
+  if (!scratch.memory) return false;
+  PyThreadState* state =
+      double(p.batch * p.m) * double(p.n * p.k) >= kUnlockWork ? PyEval_SaveThread() : nullptr;
+  kernel.plan.isa->run(p, operands, s, scratch.memory);
+  if (state) PyEval_RestoreThread(state);
+  return true;
+}
+
 // kernel(out, x, weight, extras)
 PyObject* run(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Kernel& kernel = *static_cast<Kernel*>(PyCapsule_GetPointer(self, nullptr));
-  const Plan& plan = kernel.plan;
   Operands operands = {};
   if (!read_operands(kernel, args, count, operands)) return nullptr;
-  PyObject* team = PyObject_CallNoArgs(kernel.threads);
-  const long threads = team ? PyLong_AsLong(team) : -1;
-  Py_XDECREF(team);
-  if (threads == -1 && PyErr_Occurred()) return nullptr;
-
-  // Another thread may call this kernel whenever Python runs, so the sizes are read last, and they
-  // and the schedule are copied.
-  if (plan.params.dynamic && !read_sizes(kernel, args[1], args[2])) return nullptr;
-  const Params p = plan.params;
-  if (p.grouped || threads != kernel.last_threads)
-    kernel.last = make_schedule(p, operands, int(threads)), kernel.last_threads = threads;
-  const Schedule s = kernel.last;
-  alignas(kCacheLine) char small[kStackScratch];
-  char* scratch = small;
-  PyObject* owner = nullptr;
-  if (s.scratch_bytes > kStackScratch) {
-    owner = PyObject_CallFunction(kernel.allocate, "L", (long long)s.scratch_bytes);
-    Py_ssize_t address;
-    PyObject* tensor;
-    if (!owner || !PyArg_ParseTuple(owner, "nO", &address, &tensor)) {
-      Py_XDECREF(owner);
-      return nullptr;
-    }
-    scratch = reinterpret_cast<char*>(address);
-  }
-  PyThreadState* state =
-      double(p.batch * p.m) * double(p.n * p.k) >= kUnlockWork ? PyEval_SaveThread() : nullptr;
-  plan.isa->run(p, operands, s, scratch);
-  if (state) PyEval_RestoreThread(state);
-  Py_XDECREF(owner);
+  const int threads = thread_count(kernel);
+  if (!threads) return nullptr;
+  // The sizes are read last, so that no other thread's can replace them.
+  if (kernel.plan.params.dynamic && !read_sizes(kernel, args[1], args[2])) return nullptr;
+  if (!launch(kernel, operands, threads)) return nullptr;
   Py_RETURN_NONE;
 }
 
@@ -176,10 +198,21 @@ PyCFunction entry(Function* function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
-void release(PyObject* capsule) {
-  Kernel* kernel = static_cast<Kernel*>(PyCapsule_GetPointer(capsule, nullptr));
-  Py_DECREF(kernel->given);
-  delete kernel;
+// Makes a function that owns a copy of `record`, and through that `given`.
+template <class Record>
+PyObject* as_function(PyMethodDef& method, const Record& record, PyObject* given) {
+  auto release = [](PyObject* capsule) {
+    Record* owned = static_cast<Record*>(PyCapsule_GetPointer(capsule, nullptr));
+    Py_DECREF(owned->given);
+    delete owned;
+  };
+  Record* kept = new (std::nothrow) Record(record);
+  PyObject* capsule = kept ? PyCapsule_New(kept, nullptr, release) : PyErr_NoMemory();
+  if (!capsule) return delete kept, nullptr;
+  kept->given = Py_NewRef(given);
+  PyObject* function = PyCFunction_New(&method, capsule);
+  Py_DECREF(capsule);
+  return function;
 }
 
 // bind(plan, names of parts or (), Tensor.data_ptr, some tensor's data_ptr, threads, allocate)
@@ -197,13 +230,7 @@ PyObject* bind(PyObject*, PyObject* args) {
     kernel.plain_type = Py_TYPE(PyCFunction_GetSelf(bound));
     kernel.plain_data_ptr = PyCFunction_GetFunction(bound);
   }
-  Kernel* kept = new (std::nothrow) Kernel(kernel);
-  PyObject* capsule = kept ? PyCapsule_New(kept, nullptr, release) : PyErr_NoMemory();
-  if (!capsule) return delete kept, nullptr;
-  kept->given = Py_NewRef(args);
-  PyObject* function = PyCFunction_New(&method, capsule);
-  Py_DECREF(capsule);
-  return function;
+  return as_function(method, kernel, args);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "moe/sort_and_sum.h"
 #include "python/kernel.h"
+#include "python/moe.h"
 #include "python/plan.h"
 
 namespace gemm {
@@ -43,17 +44,16 @@ T* at(Py_ssize_t address) {
 PyObject* sort(PyObject*, PyObject* args) {
   Py_ssize_t x, ids, weights, rows, offsets, scales, places, slots, top_k, experts, row_bytes;
   int wide_ids, threads;
-  if (!PyArg_ParseTuple(args, "(nnnnnnn)(nnnn)pi", &x, &ids, &weights, &rows, &offsets, &scales,
-                        &places, &slots, &top_k, &experts, &row_bytes, &wide_ids, &threads))
+  FloatType type;
+  if (!PyArg_ParseTuple(args, "(nnnnnnn)(nnnn)pO&i", &x, &ids, &weights, &rows, &offsets, &scales,
+                        &places, &slots, &top_k, &experts, &row_bytes, &wide_ids, to_float_type,
+                        &type, &threads))
     return nullptr;
-  std::int32_t *ends = at<std::int32_t>(offsets), *order = at<std::int32_t>(places);
+  std::int32_t* order = at<std::int32_t>(places);
   PyThreadState* state = PyEval_SaveThread();
-  if (wide_ids)
-    place_slots(at<std::int64_t>(ids), slots, experts, ends, order);
-  else
-    place_slots(at<std::int32_t>(ids), slots, experts, ends, order);
-  scatter_slots(at<char>(x), at<float>(weights), order, slots, top_k, row_bytes, at<char>(rows),
-                at<float>(scales), threads);
+  place_slots(at<char>(ids), wide_ids, slots, experts, at<std::int32_t>(offsets), order);
+  scatter_slots(at<char>(x), {at<char>(weights), type}, order, slots, top_k, row_bytes,
+                at<char>(rows), at<float>(scales), threads);
   PyEval_RestoreThread(state);
   Py_RETURN_NONE;
 }
@@ -61,10 +61,12 @@ PyObject* sort(PyObject*, PyObject* args) {
 PyObject* sum(PyObject*, PyObject* args) {
   Py_ssize_t y, places, out, tokens, top_k, n;
   int threads;
-  if (!PyArg_ParseTuple(args, "(nnn)(nnn)i", &y, &places, &out, &tokens, &top_k, &n, &threads))
+  FloatType type;
+  if (!PyArg_ParseTuple(args, "(nnn)(nnn)O&i", &y, &places, &out, &tokens, &top_k, &n,
+                        to_float_type, &type, &threads))
     return nullptr;
   PyThreadState* state = PyEval_SaveThread();
-  sum_slots(at<float>(y), at<std::int32_t>(places), tokens, top_k, n, at<float>(out), threads);
+  sum_slots(at<float>(y), at<std::int32_t>(places), tokens, top_k, n, type, at<char>(out), threads);
   PyEval_RestoreThread(state);
   Py_RETURN_NONE;
 }
@@ -74,6 +76,7 @@ PyMethodDef kMethods[] = {
     {"plan", entry(make_plan), METH_VARARGS | METH_KEYWORDS, nullptr},
     {"schedule", schedule, METH_VARARGS, nullptr},
     {"bind", bind, METH_VARARGS, nullptr},
+    {"bind_moe", bind_moe, METH_VARARGS, nullptr},
     {"sort", sort, METH_VARARGS, nullptr},
     {"sum", sum, METH_VARARGS, nullptr},
     {},

@@ -37,7 +37,6 @@ class Fields {
     return !PyErr_Occurred();
   }
 
- private:
   static void convert(const char*, PyObject* value, Index& to) { to = PyLong_AsLongLong(value); }
   static void convert(const char*, PyObject* value, float& to) { to = PyFloat_AsDouble(value); }
   static void convert(const char*, PyObject* value, bool& to) { to = PyObject_IsTrue(value) > 0; }
@@ -59,6 +58,7 @@ class Fields {
     PyErr_Format(PyExc_ValueError, "the kernels do not know %s=%R", name, value);
   }
 
+ private:
   PyObject* const keywords_;
   Py_ssize_t count_ = 0;
   bool failed_ = false;
