@@ -1,16 +1,23 @@
 // The ways to multiply a blockwise weight, and how each packs x. m_tiles.h describes the order.
 //
-// An arithmetic has:
+// A reader decodes one segment of the weight. `g` counts its groups, `v` the tile's vectors, and
+// `step` the group's k-steps. A weight is (code - kMiddle) * scale + minimum. A reader has:
+//
+//   scale(g, v), minimum(g, v)
+//   floats(g, v, step, i)      the true value at position i
+//   int16s(g, v, step, j)      the codes at positions j and j + 4, as 16-bit integers
+//   bf16s(g, v, step, j)       the same in bf16, with kBf16Excess added to each
+//   value(v, i)                the weight at any position of the segment, for int16's outliers
+//
+// An arithmetic has what Arithmetic lists, and:
 //
 //   kOps, Sum, dot(weight, x[, sum])   a k-step's multiply-adds
 //   operand(reader, g, v, step, op)    the weight's side of one
-//   kExcess<Reader>                    by how much that operand, as summed, exceeds the code
-//   add_group(...)                     scales a group's sum, and adds it to a segment's total
-//
-// Each group of each row of x has three stats.
+//   total(sum)                         a group's sum as floats
 #pragma once
 
-#include "blockwise/readers.h"
+#include "blockwise/ggml_reader.h"
+#include "blockwise/table_reader.h"
 #include "decode/decoder.h"
 #include "pack/act_quant.h"
 #include "pack/x_bf16.h"
@@ -19,6 +26,7 @@
 
 GEMM_ISA_BEGIN
 
+// Each group of each row of x has these.
 enum XStat { kXScale, kXNegatedSum, kXFirstSum, kXStats };
 
 // A row of an m-tile, where it is packed.
@@ -29,12 +37,15 @@ struct PackedRow {
 };
 
 struct Arithmetic {
-  // Whether sums and operands lack the weight's scales, and whether x has one for each segment.
-  static constexpr bool kScaled = true, kSegmentScale = false, kOutliers = false;
+  static constexpr bool kScaled = true;         // whether the operands lack the weight's scales
+  static constexpr bool kSegmentScale = false;  // whether x has a scale for each segment
+  static constexpr bool kOutliers = false;      // whether it has one for each group, and outliers
 
-  // What a sum's first term starts from, in multiples of the sum of x.
+  // A sum starts from minus this many times the sum of x.
   template <class Reader>
   static constexpr int kCentre = 0;
+
+  // In effect, an operand is code / kUnit + kExcess.
   template <class Reader>
   static constexpr int kExcess = 0;
   template <class Reader>
@@ -90,14 +101,12 @@ struct Int8Arithmetic : Arithmetic {
         values[i] = at < p.k ? load_floats(row.type, row.at(at), p.k - at) : F{};
         most = larger(most, (I)magnitude(values[i]));
       }
-      const float scale = ((F)largest_lane(most))[0] / 127;
-      const F by = splat(divisor(scale));
+      const Int8Rounding rounding(((F)largest_lane(most))[0]);
       std::uint8_t codes[kSegment];
       for (int i = 0; i < kSegment / kLanes; ++i)
-        store_u8(codes + i * kLanes,
-                 (U) __builtin_convertvector(nearest_code(kInt8Grid, values[i] / by), I));
+        store_u8(codes + i * kLanes, (U) __builtin_convertvector(rounding.code(values[i]), I));
       for (int at = 0; at < std::min<Index>(kSegment, padded - first); at += group)
-        pack_group(codes + at, group, scale, centre, to);
+        pack_group(codes + at, group, rounding.scale, centre, to);
     }
   }
 

@@ -94,26 +94,30 @@ inline void multiply_floats(int rows, const KBlock& block, const std::uint32_t* 
 template <class A, class Reader>
 struct Blockwise {
   using Direct = Decoding<A, Reader>;
-  using Steps = typename Direct::Steps;
+  using Recipe = typename Direct::Recipe;
   static constexpr bool kQuantizesX = std::is_same_v<A, Int8Arithmetic>;
   static constexpr int kPackRows = A::kScaled ? kTuning.blockwise.tile_rows : F32ToF32::kTileRows;
-  static constexpr int kDirectRows = A::kScaled ? kTuning.blockwise.direct_rows : 1;
+  // Each height is another kernel to compile, so only the commonest formats have them all.
+  static constexpr int kDirectRows =
+      std::min(kTuning.blockwise.direct_rows, !A::kScaled         ? 1
+                                              : Reader::kIsCommon ? kNoLimit
+                                                                  : 2);
 
   static constexpr BlockwiseKernels make_kernels() {
     BlockwiseKernels kernels = {A::kOps,
-                                Steps::kGroupSteps,
+                                Recipe::kGroupSteps,
                                 kDirectRows,
                                 kPackRows,
                                 Direct::kPrefetches,
-                                Steps::kGroupSteps,
+                                Recipe::kGroupSteps,
                                 for_rows<Direct, 1, kDirectRows>,
                                 predecode<Direct>,
                                 multiply_floats,
                                 nullptr};
     if constexpr (A::kScaled) {
       constexpr int kLeast = std::min(kDirectRows + 1, (kPackRows + 1) / 2);
-      kernels.predecoded = for_rows<Predecoded<Steps>, kLeast, kPackRows>;
-      kernels.predecoded_prefetches = Predecoded<Steps>::kPrefetches;
+      kernels.predecoded = for_rows<Predecoded<Recipe>, kLeast, kPackRows>;
+      kernels.predecoded_prefetches = Predecoded<Recipe>::kPrefetches;
     }
     if constexpr (A::kOutliers) kernels.outliers = blockwise_outliers<Reader>;
     return kernels;
@@ -123,7 +127,7 @@ struct Blockwise {
   static void pack_x(const Params& p, Row row, const MBlock& m_block, int index) {
     const MTiles tiles = kKernels.tiles(p, m_block.rows);
     const int tile = tiles.tile_of(index), first = tiles.first_row(tile), r = index - first;
-    const Index steps = p.k_steps(), groups = steps / Steps::kGroupSteps;
+    const Index steps = p.k_steps(), groups = steps / Recipe::kGroupSteps;
     const PackedRow to = {m_block.x + (first * steps + r) * A::kOps,
                           m_block.x_stats + first * groups * kXStats + r, tiles.rows(tile)};
     if constexpr (!A::kScaled) {
@@ -131,7 +135,7 @@ struct Blockwise {
         pack_x_f32<F32ToF32, type()>(p, row.data, to.rows, to.x, nullptr);
       });
     } else if constexpr (kQuantizesX) {
-      A::pack_x(p, row, to, Steps::kGroup, A::template kCentre<Reader>);
+      A::pack_x(p, row, to, Recipe::kGroup, A::template kCentre<Reader>);
     } else {
       // These two stop at K, and the microkernel takes whole groups.
       for (Index step = p.k / kKStep; step < steps; ++step)
@@ -139,10 +143,10 @@ struct Blockwise {
       for (int stat = 0; stat < kXStats; ++stat)
         to.stats[((groups - 1) * kXStats + stat) * to.rows] = 0;
       if constexpr (A::kOutliers)
-        pack_x_int16<typename A::template Packing<Steps::kGroup>>(
+        pack_x_int16<typename A::template Packing<Recipe::kGroup>>(
             p.k, row.data, to.rows, to.x, to.stats, Outliers(p, m_block.x, m_block.rows, index));
       else
-        A::pack_x(p, row, to, Steps::kGroup);
+        A::pack_x(p, row, to, Recipe::kGroup);
     }
   }
 

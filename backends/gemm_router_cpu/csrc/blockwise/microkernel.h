@@ -9,7 +9,7 @@ GEMM_ISA_BEGIN
 
 // What arithmetic A must do for a reader. Formats that agree in it share their predecoded kernels.
 template <class A, int kGroupSize, bool kCentred, bool kOffset>
-struct Recipe {
+struct RecipeOf {
   using Arithmetic = A;
   static constexpr int kGroup = kGroupSize, kGroupSteps = kGroup / kKStep;
   static constexpr bool kHasFirstSum = kCentred, kHasOffset = kOffset;
@@ -20,8 +20,8 @@ template <class A, class Reader>
 struct Decoding : Reader {
   using Block = RecordBlock;
   static constexpr int kShift = A::template kExcess<Reader> + Reader::kMiddle;
-  using Steps = Recipe<A, Reader::kGroup, A::template kCentre<Reader> != 0,
-                       A::kScaled && (Reader::kHasMinimum || kShift != 0)>;
+  using Recipe = RecipeOf<A, Reader::kGroup, A::template kCentre<Reader> != 0,
+                          A::kScaled && (Reader::kHasMinimum || kShift != 0)>;
   static constexpr int kPrefetches = int(ceil_div(Reader::kGroupBytes, kCacheLine));
 
   GEMM_INLINE Decoding(const RecordBlock& block, unsigned segment) : Reader(block, segment) {}
@@ -40,18 +40,18 @@ struct Decoding : Reader {
 };
 
 // Reads what `predecode` writes.
-template <class Recipe>
+template <class Shared>
 struct Predecoded {
   using Block = KBlock;
-  using Steps = Recipe;
-  static constexpr int kPrefetches = Steps::kGroup / 8 + 1;
+  using Recipe = Shared;
+  static constexpr int kPrefetches = Recipe::kGroup / 8 + 1;
 
   GEMM_INLINE Predecoded(const KBlock& block, unsigned segment)
       : words_(block.words + segment * kAlignSteps * kOps * kWordPitch),
-        scales_(block.scales + segment * (kSegment / Steps::kGroup) * kTileColumns) {}
+        scales_(block.scales + segment * (kSegment / Recipe::kGroup) * kTileColumns) {}
 
   GEMM_INLINE U operand(std::size_t g, int v, int step, int op) const {
-    const char* words = words_ + ((g * Steps::kGroupSteps + step) * kOps + op) * kWordPitch;
+    const char* words = words_ + ((g * Recipe::kGroupSteps + step) * kOps + op) * kWordPitch;
     return load<U>(words + vector_offset(v, sizeof KBlockBuffers::decoded[0]));
   }
   GEMM_INLINE F scale(std::size_t g, int v) const {
@@ -60,7 +60,7 @@ struct Predecoded {
   GEMM_INLINE F offset(std::size_t g, int v) const { return scale(kKBlockGroups + g, v); }
 
  private:
-  static constexpr int kOps = Steps::Arithmetic::kOps;
+  static constexpr int kOps = Recipe::Arithmetic::kOps;
   const char* words_;
   const float* scales_;
 };
@@ -74,23 +74,23 @@ struct alignas(kCacheLine) PredecodedBuffers {
 template <class Source>
 __attribute__((noinline)) KBlock predecode(const RecordBlock& from,
                                            PredecodedBuffers& __restrict buffers) {
-  using Steps = typename Source::Steps;
-  using A = typename Steps::Arithmetic;
+  using Recipe = typename Source::Recipe;
+  using A = typename Recipe::Arithmetic;
   const RecordBlock block = from;  // a copy, which the stores cannot change
   char* to = buffers.words[0];
   float* scales = buffers.scales;
   for (int left = block.steps, segment = 0; left > 0; left -= kAlignSteps, ++segment) {
     const Source source(block, segment);
-    const unsigned groups = std::min(left, kAlignSteps) / Steps::kGroupSteps;
+    const unsigned groups = std::min(left, kAlignSteps) / Recipe::kGroupSteps;
     for (unsigned g = 0; g < groups; ++g, scales += kTileColumns) {
       GEMM_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         char* vector = to + vector_offset(v, sizeof buffers.words[0]);
         if constexpr (A::kScaled) store(scales + v * kLanes, source.scale(g, v));
-        if constexpr (Steps::kHasOffset)
+        if constexpr (Recipe::kHasOffset)
           store(scales + kKBlockGroups * kTileColumns + v * kLanes, source.offset(g, v));
         GEMM_UNROLL
-        for (int step = 0; step < Steps::kGroupSteps; ++step) {
+        for (int step = 0; step < Recipe::kGroupSteps; ++step) {
           U operands[A::kOps];
           GEMM_UNROLL
           for (int op = 0; op < A::kOps; ++op) operands[op] = source.operand(g, v, step, op);
@@ -99,7 +99,7 @@ __attribute__((noinline)) KBlock predecode(const RecordBlock& from,
             store(vector + (step * A::kOps + op) * kWordPitch, operands[op]);
         }
       }
-      to += Steps::kGroupSteps * A::kOps * kWordPitch;
+      to += Recipe::kGroupSteps * A::kOps * kWordPitch;
     }
   }
   return {buffers.words[0], sizeof buffers.words[0], block.steps, 0, buffers.scales, nullptr};
@@ -122,21 +122,21 @@ template <class Source, int R>
 __attribute__((noinline)) void blockwise_microkernel(const typename Source::Block& from,
                                                      const std::uint32_t* x, const float* stats,
                                                      float* sums, Index pitch, Lookahead ahead) {
-  using Steps = typename Source::Steps;
-  using A = typename Steps::Arithmetic;
+  using Recipe = typename Source::Recipe;
+  using A = typename Recipe::Arithmetic;
   constexpr int V = kTileVectors;
   const typename Source::Block block = from;
 
   for (int left = block.steps, segment = 0; left > 0; left -= kAlignSteps, ++segment) {
     const Source source(block, segment);
-    const unsigned groups = std::min(left, kAlignSteps) / Steps::kGroupSteps;
+    const unsigned groups = std::min(left, kAlignSteps) / Recipe::kGroupSteps;
     F totals[R][V] = {};
     for (unsigned g = 0; g < groups; ++g) {
       GEMM_UNROLL
       for (int i = 0; i < Source::kPrefetches; ++i) ahead.step();
       typename A::Sum sum[R][V];
       GEMM_UNROLL
-      for (int step = 0; step < Steps::kGroupSteps; ++step) {
+      for (int step = 0; step < Recipe::kGroupSteps; ++step) {
         GEMM_UNROLL
         for (int op = 0; op < A::kOps; ++op) {
           U weight[V];
@@ -149,7 +149,7 @@ __attribute__((noinline)) void blockwise_microkernel(const typename Source::Bloc
             for (int v = 0; v < V; ++v) {
               if (step || op)
                 sum[r][v] = A::dot(weight[v], values, sum[r][v]);
-              else if constexpr (Steps::kHasFirstSum)
+              else if constexpr (Recipe::kHasFirstSum)
                 sum[r][v] = A::dot(weight[v], values, (I)splat(stats[kXFirstSum * R + r]));
               else
                 sum[r][v] = A::dot(weight[v], values);
@@ -167,17 +167,17 @@ __attribute__((noinline)) void blockwise_microkernel(const typename Source::Bloc
             total += sum[r][v];
           } else if constexpr (A::kOutliers) {  // x has a scale for each group
             F part = A::total(sum[r][v]) * source.scale(g, v);
-            if constexpr (Steps::kHasOffset)
+            if constexpr (Recipe::kHasOffset)
               part = fma(source.offset(g, v), splat(stats[kXNegatedSum * R + r]), part);
             total = fma(part, splat(stats[kXScale * R + r]), total);
           } else {
-            if constexpr (Steps::kHasOffset)
+            if constexpr (Recipe::kHasOffset)
               total = fma(source.offset(g, v), splat(stats[kXNegatedSum * R + r]), total);
             total = fma(A::total(sum[r][v]), source.scale(g, v), total);
           }
         }
       }
-      x = opaque(x + Steps::kGroupSteps * R * A::kOps);
+      x = opaque(x + Recipe::kGroupSteps * R * A::kOps);
       stats = opaque(stats + kXStats * R);
     }
 

@@ -69,7 +69,7 @@ struct Tuning {
     int direct_rows;         // the most for which it decodes in registers
     int tile_rows;           // the tile's greatest height once it predecodes
     int direct_steps = 128;  // of a k-block that is decoded in registers
-  } blockwise = {2, 4};
+  } blockwise = {4, 4};
 
   // The rest has one part for each arithmetic. A field named for a weight's type is the most rows
   // for which the microkernel decodes that type in registers. With more rows it is faster to

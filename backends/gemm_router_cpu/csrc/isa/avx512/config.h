@@ -26,7 +26,7 @@ constexpr Tuning kTuning = {
     .blocks = {.max_m_block = 288},
     .dot_gemv = {.max_rows = 6, .max_sums = 24},
     .multi_panel_gemv = {.enabled = true, .vectors = {4, 4}, .prefetch = true},
-    .blockwise = {.direct_rows = 2, .tile_rows = 6},
+    .blockwise = {.direct_rows = 4, .tile_rows = 6},
     .f32 = {.e2m1 = 8},
     .int8 = {.int4 = {16, 48}},
     .int8_by_int8_tile_rows = 12,

@@ -22,7 +22,7 @@ constexpr Tuning kTuning = {
     .blocks = {.max_m_block = 288, .k_block_words = 128},  // so that two panels take half of L1
     .dot_gemv = {.max_rows = 6, .max_sums = 24},
     .multi_panel_gemv = {.enabled = true, .vectors = {4, 4}, .prefetch = true},
-    .blockwise = {.direct_rows = 2, .tile_rows = 6},
+    .blockwise = {.direct_rows = 4, .tile_rows = 6},
     .f32 = {.e2m1 = 12},
     .int8_by_int8_tile_rows = 8,
     .int16 = {.int4 = kNoLimit,
