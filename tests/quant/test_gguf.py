@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import gemm_router as gr
+from gemm_router import kit
 from oracle import close, expected
 from paths import DATA
 
@@ -64,12 +65,14 @@ def test_a_large_tensor_is_read_in_pieces_and_a_view_is_read_too():
 
 
 @pytest.mark.parametrize("name", TYPES)
-def test_it_packs_joins_and_multiplies(name):
+def test_it_joins_packs_gives_rows_and_multiplies(name):
     data = blocks(name, 32, 512)
     q = gr.QTensor.cat([gr.QTensor.from_gguf(rows, name) for rows in data.split([5, 27])])
     packed, x = gr.pack(q), torch.randn(3, 512)
     assert packed.nbytes <= 1.01 * q.nbytes and packed.layout != "plain"
     assert torch.equal(packed.dequantize(), values(data, name))
+    rows = torch.tensor([31, 0, 17, 0])
+    assert torch.equal(kit.take_rows(packed, rows, torch.float32), values(data, name)[rows])
     if name != "MXFP4":  # whose random exponents leave some columns nothing but rounding
         close(gr.route(x, packed), expected(x, values(data, name)))
 

@@ -28,6 +28,7 @@ def in_int8(x):
     return q.dequantize(torch.float64)
 
 
+@pytest.mark.slow
 @each
 @pytest.mark.parametrize(("n", "k"), [(94, 1509), (34, 45)])
 def test_every_arithmetic_and_height_reads_only_its_operands(format, options, n, k):
@@ -42,7 +43,7 @@ def test_every_arithmetic_and_height_reads_only_its_operands(format, options, n,
         w = w.with_parts({name: fenced(part) for name, part in w.parts.items()})
         for given, act_quant, rounded in modes:
             want = expected(rounded, q, activation=gr.SwiGLU())
-            for m in (1, 2, 3, 5, 37):
+            for m in (1, 2, 3, 4, 5, 37):
                 for isa in ISAS:
                     splits, rows = 1 + m % 3, fenced(given[-m:])
                     got = run(isa, rows, w, splits, activation=gr.SwiGLU(), act_quant=act_quant)
