@@ -85,6 +85,8 @@ def generate(
 
 def part_of(module: Any) -> str | None:
     kind = type(module).__name__
+    if kind == "Half":  # a hook on a fused gate or up would make each run by itself
+        return None
     if isinstance(module, torch.nn.Linear | gr.Linear) or kind.endswith(("MLP", "Experts")):
         return "products"
     return "norms" if kind.endswith("Norm") else "attention" if "Attention" in kind else None

@@ -67,7 +67,8 @@ def _layers(name: str, module: nn.Module, m: int) -> Iterator[Layer]:
         yield _routed(name, module.weight, m, bias=module.bias, **module._options._asdict())
     elif held := {key: v for key, v in own.items() if isinstance(v, QTensor)}:
         yield from (_routed(f"{name}.{key}".lstrip("."), q, m) for key, q in held.items())
-    elif isinstance(module, nn.Linear):
+    elif isinstance(module, nn.Linear) and ("weight" in own or module._modules):
+        # One that holds nothing is a name for part of a fused layer.
         weight = module.weight
         format = DENSE_NAMES.get(weight.dtype, str(weight.dtype))
         yield Layer(name, tuple(weight.shape), format, "plain", None, None, "it is not converted")

@@ -32,7 +32,7 @@ def _autograd(*arguments: Any) -> Any:
     call = x, _, extras, options = unflatten(*arguments)
     with autocast_off():
         if rounds_x(x, options):
-            return functions.Refused.apply(call, *tensors)
+            return functions.Refused.apply(call, *tensors)  # type: ignore[no-untyped-call]
         if functions.is_one_product(extras, options):
             return functions.product(*call)
         return functions.in_steps(*call, meaning_of(arguments).out_dtype)

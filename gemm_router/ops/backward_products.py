@@ -16,6 +16,8 @@ from gemm_router.spec.epilogue import Extras, row_groups
 # Values that are expanded at a time. A CPU wants them in cache, and an accelerator few launches.
 HOST_VALUES, DEVICE_VALUES = 1 << 19, 1 << 25
 _FEWEST_ROWS = 256  # of a weight's gradient, that keep a kernel at full speed
+_REGULAR_ROWS = 32  # batches that are padded to a multiple of this have few sizes
+_SMALL_WEIGHT = 1 << 17  # values, up to which a check costs little
 _VECTOR = 8  # 16-bit values in the 16 bytes that accelerators align rows to
 _MOST_GROUPS = 1023  # that `F.grouped_mm` takes
 
@@ -95,13 +97,32 @@ def through_qtensor(
     return total
 
 
+def _unrouted(out: torch.Tensor, gradient: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """`gradient.T @ x` by torch's own product, on a CPU.
+
+    The number of rows is this product's K, and the router checks a kernel for each new K. That
+    takes as long as the product does, so counts that change at every step come here.
+    """
+    if not is_faster_in_float32(probe(x.device), x.dtype):
+        return torch.mm(gradient.mT, x, out=out)
+    wide = x.float()
+    for start, stop in row_ranges(*out.shape):
+        out[start:stop] = gradient[:, start:stop].float().mT @ wide
+    return out
+
+
 def over_rows(gradient: torch.Tensor, x: torch.Tensor, options: Options) -> torch.Tensor:
     """`gradient.T @ x`, for matrices or batches of them."""
-    n, step = gradient.shape[-1], max(x.shape[-1], _FEWEST_ROWS)
-    if x.dim() > 2 or n <= step or x.dtype == torch.float32 or not _on_host(x):
+    if x.dim() > 2 or not _on_host(x):
+        return multiply(gradient.mT, x.mT, NO_EXTRAS, options)
+    (m, n), k = gradient.shape, x.shape[1]
+    if m % _REGULAR_ROWS and n * k > _SMALL_WEIGHT:
+        return _unrouted(x.new_empty(n, k), gradient, x)
+    step = max(k, _FEWEST_ROWS)
+    if n <= step or x.dtype == torch.float32:
         return multiply(gradient.mT, x.mT, NO_EXTRAS, options)
     # A CPU's 16-bit kernels copy the transposed gradient. A slice of it is no larger than x.
-    out = x.new_empty(n, x.shape[1])
+    out = x.new_empty(n, k)
     for some, target in zip(gradient.split(step, 1), out.split(step), strict=True):
         multiply(some.mT, x.mT, NO_EXTRAS, options, target)
     return out
@@ -132,30 +153,21 @@ def _over_tiles(
 def over_groups(
     gradient: torch.Tensor, x: torch.Tensor, offsets: torch.Tensor, options: Options
 ) -> torch.Tensor:
-    """`gradient.T @ x` for each group's rows.
-
-    A group's size is the K of its product, and is new at every step. The router would check a
-    kernel for each, so these products are torch's own wherever it has them.
-    """
-    (m, n), k, device = gradient.shape, x.shape[1], probe(x.device)
+    """`gradient.T @ x` for each group's rows."""
+    (m, n), k = gradient.shape, x.shape[1]
     if not m * n * k:
         return x.new_zeros(len(offsets), n, k)
     if not _on_host(x):
         ends, fits = _clamped(offsets, m), len(offsets) <= _MOST_GROUPS and not (n | k) % _VECTOR
         gradient, x = gradient.contiguous(), x.contiguous()
-        aligned = not (gradient.storage_offset() | x.storage_offset()) % _VECTOR
-        if has_grouped_mm(device, x.dtype) and fits and aligned:
+        aligned = all(t.storage_offset() % _VECTOR == 0 for t in (gradient, x))
+        if has_grouped_mm(probe(x.device), x.dtype) and fits and aligned:
             return F.grouped_mm(gradient.mT, x, offs=ends)
         return _over_tiles(gradient, x, ends, options)
     out, busy = x.new_empty(len(offsets), n, k), dict(_groups(offsets))
-    widens = is_faster_in_float32(device, x.dtype)
     for group, target in enumerate(out):
         if (rows := busy.get(group)) is None:
             target.zero_()
-        elif not widens:
-            torch.mm(gradient[rows].mT, x[rows], out=target)
         else:
-            wide = x[rows].float()
-            for start, stop in row_ranges(n, k):
-                target[start:stop] = gradient[rows, start:stop].float().mT @ wide
+            _unrouted(target, gradient[rows], x[rows])
     return out

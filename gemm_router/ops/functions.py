@@ -105,7 +105,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Gradients:
         with autocast_off():
-            return glu_gradient(gradient, *ctx.saved_tensors, ctx.glu), None
+            return glu_gradient(gradient, ctx.saved_tensors[0], ctx.glu), None
 
 
 class Refused(torch.autograd.Function):
@@ -135,13 +135,14 @@ def product(
     x: Any, weight: Any, extras: Extras, options: Options, glu: GLU | None = None
 ) -> torch.Tensor:
     """The routed product. With `glu`, `x` is its input, and the backward product fuses `DGLU`."""
-    y: torch.Tensor = _Product.apply(x, weight, extras.bias, extras.residual, extras, options, glu)
+    inputs = x, weight, extras.bias, extras.residual
+    y: torch.Tensor = _Product.apply(*inputs, extras, options, glu)  # type: ignore[no-untyped-call]
     return y
 
 
 def _activated(pre: torch.Tensor, activation: str | GLU | None) -> torch.Tensor:
     if isinstance(activation, GLU):
-        gated: torch.Tensor = _Gate.apply(pre, activation)
+        gated: torch.Tensor = _Gate.apply(pre, activation)  # type: ignore[no-untyped-call]
         return gated
     if activation == "relu":  # torch's saves its result, which the caller may then not update
         return F.threshold(pre, 0, 0)

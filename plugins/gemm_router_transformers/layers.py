@@ -100,7 +100,8 @@ class GatedMLP(_StandIn):
     """Gate and up as one product with the GLU in its epilogue, and then down.
 
     The stock names all exist, so that adapters find them. Putting another module under the name of
-    gate or up parts the two, and putting both back joins them again.
+    gate or up parts the two, and putting both back joins them again. A hook on either
+    makes each run the whole product by itself.
     """
 
     def __init__(
@@ -140,7 +141,9 @@ class GatedMLP(_StandIn):
 
     def _part(self, newcomer: nn.Module) -> None:
         layers: State = self._modules
-        gate_up = layers[self._joined]
+        gate_up, halves = layers[self._joined], [layers[name] for name in self._pair]
+        if any(isinstance(one, lora.Half) and one not in halves for one in newcomer.modules()):
+            raise gr.InvalidRequest("a fused gate or up cannot be trained whole; skip the layer")
         if lora.is_wrapper(gate_up):
             # "all-linear" names all three, and in the stock model means just gate and up.
             if gate_up.active_adapters != getattr(newcomer, "active_adapters", None):
@@ -152,8 +155,8 @@ class GatedMLP(_StandIn):
         weights = _halves(_take(gate_up.state_dict(), "weight"))
         biases = [None] * 2 if gate_up.bias is None else _halves(gate_up.bias.detach())
         parted = [gate_up.like(*half) for half in zip(weights, biases, strict=True)]
-        for name, layer in zip(self._pair, parted, strict=True):
-            layers[name].become(layer)
+        for half, layer in zip(halves, parted, strict=True):
+            half.become(layer)
         layers[self._joined], self._fused, self._stored_as = None, False, {}
 
     def _join(self, pair: Sequence[Any]) -> None:
@@ -163,7 +166,7 @@ class GatedMLP(_StandIn):
 
     def __setattr__(self, name: str, value: Any) -> None:
         layers: State = self._modules
-        if not isinstance(value, nn.Module) or value is layers.get(name):
+        if not isinstance(value, nn.Module) or (name in layers and value is layers[name]):
             super().__setattr__(name, value)
         elif name in self._pair:
             if layers[self._joined] is not None:

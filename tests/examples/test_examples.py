@@ -65,3 +65,15 @@ def test_moe_on_a_small_random_granite(example, tmp_path):
     transformers.GraniteMoeForCausalLM(config).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     assert example("moe.py", "--model", tmp_path, "--rounds", 1).count("gr.moe") == 9
+
+
+@pytest.mark.network
+def test_lora_over_int4_learns_as_it_does_over_the_expanded_weights(example, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    lines = example("lora.py", "--model", tmp_path, "--steps", 3).splitlines()
+    ours, stock = ([*map(float, line.split()[1:])] for line in lines if "  loss" in line)
+    assert ours == pytest.approx(stock, abs=2e-4) and ours[-1] < ours[0] - 2e-3

@@ -138,6 +138,17 @@ def test_a_wide_16_bit_weight_gets_its_gradient_in_slices():
     assert_same(gr.route(x, w), expected(x, w), x, w)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+def test_an_irregular_batch_costs_no_check_for_the_weights_gradient(dtype):
+    w, plans = leaf(1100, 256, dtype=dtype), []
+    for m in (33, 32):
+        x = torch.randn(m, 256).to(dtype)
+        y, before = gr.route(x, w), sum(gr.stats().plans_by_backend.values())
+        assert_same(y, expected(x, w), w)
+        plans.append(sum(gr.stats().plans_by_backend.values()) - before)
+    assert plans[0] == 0 < plans[1]
+
+
 def test_a_transposed_weight_gets_a_gradient_that_lies_as_it_does():
     x, w = leaf(5, 8), leaf(8, 4)
     assert_same(gr.route(x, w.T), expected(x, w.T), w)

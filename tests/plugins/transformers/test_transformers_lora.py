@@ -196,6 +196,15 @@ def test_a_module_that_is_trained_whole_is_left(convert):
     assert_trains_alike(ours, stock)
 
 
+def test_a_fused_layer_refuses_to_be_trained_whole():
+    with pytest.raises(gr.InvalidRequest, match="skip the layer"):
+        adapted(loaded(small(), "int8"), ["q_proj"], modules_to_save=["up_proj"])
+
+
+def test_a_fused_layers_halves_are_not_described_as_unconverted():
+    assert "not converted" not in str(gr.describe(load(small(), "int8")))
+
+
 def test_experts_with_an_adapter_are_left_and_routed_ones_say_that_they_take_none():
     stacks = ["experts.gate_up_proj", "experts.down_proj"]
     ours, stock = pair("mixtral", ["q_proj"], "int8", "before", target_parameters=stacks)
