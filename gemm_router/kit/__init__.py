@@ -10,6 +10,7 @@ from gemm_router.quant.layouts import swizzle
 from gemm_router.quant.qtensor import decoded_rows, wrap_parts
 from gemm_router.quant.quantize import quantize_activations
 from gemm_router.quant.rows import take_rows
+from gemm_router.settings import current as current_settings
 from gemm_router.spec import formats
 from gemm_router.spec.epilogue import apply_epilogue, row_groups
 from gemm_router.spec.problem import bucket
@@ -26,6 +27,7 @@ __all__ = [
     "apply_epilogue",
     "bucket",
     "capturing",
+    "current_settings",
     "decoded_rows",
     "loaded_library",
     "package_file",

@@ -12,8 +12,10 @@ from transformers import PreTrainedModel, pytorch_utils
 import gemm_router as gr
 from gemm_router import kit
 from gemm_router_transformers import embedding, layers, lora, recognition
+from gemm_router_transformers.attention import route_attention
 from gemm_router_transformers.checkpoint import Checkpoint
 from gemm_router_transformers.config import DENSE_FORMATS, GemmRouterConfig
+from gemm_router_transformers.decoding import Decoder, require_compilable
 from gemm_router_transformers.report import Report
 from gemm_router_transformers.streaming import DenseWeights
 from gemm_router_transformers.ties import tied_groups
@@ -41,7 +43,7 @@ def _head(model: Any) -> str:
 
 
 class Conversion:
-    """One pass over a model. It changes nothing itself: the caller installs what `swaps` gives."""
+    """One pass over a model. Nothing changes until the caller installs what `swaps` gives."""
 
     def __init__(
         self,
@@ -50,6 +52,8 @@ class Conversion:
         checkpoint: Checkpoint | None = None,
         unread: DenseWeights | None = None,
     ) -> None:
+        if config.compile:
+            require_compilable(model)
         self.report = Report()
         self._model, self._config, self._checkpoint, self._unread = (
             model,
@@ -309,10 +313,14 @@ class Conversion:
         kind = layers.Llama4Experts if recognition.is_llama4_experts(module) else layers.Experts
         return kind(first, down, layout.transposed, self._act_quant if quantized else None)
 
-
-def finish(model: Any, report: Report) -> None:
-    """The last step of every conversion, once the replacements are in place."""
-    model.router_report = report
-    lora.untranspose(model, layers.Conv1D)
-    if report.embeddings:
-        model.register_state_dict_post_hook(embedding.share_tied_entries)
+    def finish(self, attention: bool) -> None:
+        """The last step, once the replacements are in place. `attention` is to be routed too."""
+        model = self._model
+        model.router_report = self.report
+        lora.untranspose(model, layers.Conv1D)
+        if self.report.embeddings:
+            model.register_state_dict_post_hook(embedding.share_tied_entries)
+        if attention:
+            route_attention(model)
+        if self._config.compile:
+            Decoder(model, self._act_quant)

@@ -24,10 +24,30 @@ class Embedding(nn.Embedding):
     output layer, if that is tied to this one. It is not a child, so that it has one name at most.
     """
 
-    weight: Any
     dtype: torch.dtype
     _holder: gr.Linear
+    _twin: Any = None
     _stock: type[nn.Embedding] = nn.Embedding
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        """The holder's, unless another has been assigned."""
+        # Dynamo fails at a module with a `QTensor` parameter that it has seen in another module,
+        # so it is shown a second object with the same attributes.
+        if torch.compiler.is_dynamo_compiling() and self._twin is not None:
+            return self._twin
+        if "weight" not in self._parameters:
+            raise AttributeError("weight")
+        return self._parameters["weight"]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "weight":
+            twin = None
+            if isinstance(value, gr.QTensor):
+                twin = type(value)(value)  # type: ignore[call-arg, arg-type]
+                twin.__dict__ = value.__dict__
+            vars(self)["_twin"] = twin
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The rows that `input` numbers."""
@@ -76,7 +96,7 @@ class Embedding(nn.Embedding):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         self._check_holder()
-        return _blank, (self._stock,), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank, (self._stock,), self.__getstate__() | {"_twin": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: State) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -111,7 +131,7 @@ def routed_embedding(stock: nn.Embedding, holder: gr.Linear) -> Embedding:
         {k: copy.copy(v) if isinstance(v, dict) else v for k, v in vars(stock).items()}
     )
     vars(new).update(_holder=holder, dtype=stock.weight.dtype)
-    del new.weight
+    vars(new).pop("weight", None)  # where a checkpoint's empty one waits
     new.weight = holder.weight
     return new
 

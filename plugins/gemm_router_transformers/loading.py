@@ -15,7 +15,7 @@ import gemm_router as gr
 from gemm_router_checkpoints.config import method_of
 from gemm_router_transformers.checkpoint import OWN
 from gemm_router_transformers.config import QUANTIZE_OPTIONS, GemmRouterConfig
-from gemm_router_transformers.conversion import Conversion, finish
+from gemm_router_transformers.conversion import Conversion
 from gemm_router_transformers.quantizer import RouterQuantizer, may_spread
 
 _FILE_OPTIONS = (
@@ -39,6 +39,7 @@ def load(
     skip: Collection[str] = (),
     act_quant: str | None = None,
     head: str | None = None,
+    compile: bool = False,
     model_class: Any = None,
     **kwargs: Any,
 ) -> Any:
@@ -55,6 +56,7 @@ def load(
         act_quant: A format to round the input of each quantized layer to.
         head: The output layer's format. `"bf16"`, `"f16"` and `"f32"` only pack it. If it is tied
             to the embedding, it is held once, and the embedding reads its rows.
+        compile: Whether `generate` decodes in a compiled graph, with a static cache.
         model_class: The class or auto class to load with, if not the one that the config names.
         **kwargs: `group_size`, `symmetric` and `per` go to `gr.quantize`, and the rest to
             `from_pretrained`.
@@ -63,14 +65,17 @@ def load(
         InvalidRequest: An argument is wrong, or the checkpoint cannot be read as it is.
     """
     options = {name: kwargs.pop(name) for name in QUANTIZE_OPTIONS if name in kwargs}
-    wanted = GemmRouterConfig(quantize, skip=skip, act_quant=act_quant, head=head, **options)
+    wanted = GemmRouterConfig(
+        quantize, skip=skip, act_quant=act_quant, head=head, compile=compile, **options
+    )
     if not isinstance(name_or_model, str | os.PathLike):
         model = _transformer_in(name_or_model)
         _require_convertible(model, [*kwargs, "model_class"] if model_class else kwargs)
         wanted.require_dense_source()
         conversion = Conversion(model, wanted)
         # The caller's model changes only once nothing can fail.
-        _install(model, wanted, list(conversion.swaps()), conversion)
+        _install(model, wanted, list(conversion.swaps()))
+        conversion.finish(attention=True)
         vars(name_or_model)["router_report"] = conversion.report
         return name_or_model
 
@@ -89,21 +94,20 @@ def load(
         _require_dense(loaded["unexpected_keys"])
     if "quantization_config" not in kwargs:
         conversion = Conversion(model, wanted)
-        _install(model, wanted, conversion.swaps(), conversion)  # frees each old layer at once
+        _install(model, wanted, conversion.swaps())  # frees each old layer at once
+        conversion.finish(
+            attention=not (kwargs.get("attn_implementation") or config._attn_implementation)
+        )
     return model
 
 
 def _install(
-    model: Any,
-    wanted: GemmRouterConfig,
-    swaps: Iterable[tuple[str, torch.nn.Module]],
-    conversion: Conversion,
+    model: Any, wanted: GemmRouterConfig, swaps: Iterable[tuple[str, torch.nn.Module]]
 ) -> None:
     for name, layer in swaps:
         model.set_submodule(name, layer)
     if wanted.rounds:
         RouterQuantizer(wanted).mark(model)
-    finish(model, conversion.report)
 
 
 def _transformer_in(given: object) -> Any:

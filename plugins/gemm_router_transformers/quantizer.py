@@ -14,7 +14,7 @@ from gemm_router_transformers import recognition
 from gemm_router_transformers.checkpoint import OWN, Checkpoint
 from gemm_router_transformers.completeness import require_complete
 from gemm_router_transformers.config import GemmRouterConfig
-from gemm_router_transformers.conversion import Conversion, finish
+from gemm_router_transformers.conversion import Conversion
 from gemm_router_transformers.streaming import DenseWeights
 
 RouterConfig = GemmRouterConfig  # an earlier release's pickles look for it here
@@ -35,6 +35,7 @@ class RouterQuantizer(HfQuantizer):  # type: ignore[misc]
     _checkpoint: Checkpoint | None = None
     _dense_files: list[str] | None = None
     _unread: DenseWeights | None = None
+    _routes_attention = True
 
     @property
     def _stored(self) -> bool:
@@ -60,6 +61,11 @@ class RouterQuantizer(HfQuantizer):  # type: ignore[misc]
         if device_map in _STRATEGIES and (count := torch.accelerator.device_count()) < 2:
             return {"": 0 if count else "cpu"}
         return device_map
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """A caller who names an implementation gets exactly that."""
+        self._routes_attention = config._attn_implementation is None
+        return config
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str], **unused: object
@@ -108,7 +114,7 @@ class RouterQuantizer(HfQuantizer):  # type: ignore[misc]
         else:  # it is saved as a stock model, in the checkpoint's own names
             del model.hf_quantizer, model.quantization_method, model.config.quantization_config
             model.is_quantized = False
-        finish(model, conversion.report)
+        conversion.finish(self._routes_attention)
         return model
 
     def mark(self, model: Any) -> None:

@@ -16,7 +16,7 @@ from tests.plugins.transformers.tiny_models import FAMILIES, IDS, assert_alike, 
 
 pytestmark = pytest.mark.all_backends
 
-FUSED = {"llama", "qwen2", "gemma2", "phi3", "qwen2_moe", "gemma4", "llama4"}
+FUSED = {"llama", "qwen2", "gemma2", "gemma3", "phi3", "qwen2_moe", "gemma4", "llama4"}
 WITH_EXPERTS = {"mixtral", "granitemoe", "gpt_oss", "qwen2_moe", "gemma4", "llama4"}
 
 

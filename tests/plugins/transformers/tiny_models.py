@@ -20,6 +20,14 @@ FAMILIES = {
     "llama": ("LlamaForCausalLM", {"mlp_bias": True, "intermediate_size": 256, "head_dim": 64}),
     "qwen2": ("Qwen2ForCausalLM", {"tie_word_embeddings": True}),
     "gemma2": ("Gemma2ForCausalLM", {"head_dim": 32}),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        {
+            "head_dim": 32,
+            "sliding_window": 6,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+    ),
     "phi3": ("Phi3ForCausalLM", {}),
     "gpt2": ("GPT2LMHeadModel", {}),
     "bert": ("BertForMaskedLM", {}),
@@ -73,3 +81,14 @@ def logits(model):
 def assert_alike(model, reference):
     """Both are float32, so only the order of the sums differs."""
     torch.testing.assert_close(logits(model), logits(reference), rtol=1e-4, atol=1e-4)
+
+
+def assert_generates_alike(model, reference, length, batch=1, tokens=4, **settings):
+    """Each step's logits, after prompts that are padded on the left. `settings` are the model's."""
+    ids = torch.randint(3, 96, (batch, length))
+    mask = (torch.arange(length) >= 2 * torch.arange(batch)[:, None]).long()
+    both = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False}
+    both |= {"attention_mask": mask, "output_logits": True, "return_dict_in_generate": True}
+    got, want = model.generate(ids, **both, **settings), reference.generate(ids, **both)
+    torch.testing.assert_close(got.logits, want.logits, rtol=1e-4, atol=1e-4)
+    return got

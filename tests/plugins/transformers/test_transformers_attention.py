@@ -1,0 +1,87 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+import gemm_router as gr
+from gemm_router_transformers import GemmRouterConfig, attention, load
+from marks import slow_but
+from tests.plugins.transformers.tiny_models import assert_generates_alike, tiny
+
+
+@pytest.fixture(scope="module")
+def module():
+    return load(tiny("llama", num_hidden_layers=1)).model.layers[0].self_attn
+
+
+@pytest.fixture
+def routed(monkeypatch):
+    calls, one_token = [], attention._one_token
+    monkeypatch.setattr(attention, "_one_token", lambda *a: calls.append(1) or one_token(*a))
+    return calls
+
+
+def operands(dtype=torch.float32, tokens=1):
+    keys = torch.randn(3, 2, 50, 16)[:, :, :37]  # as a sliding cache gives them
+    return [t.to(dtype) for t in (torch.randn(3, 4, tokens, 16), keys, torch.randn(3, 2, 37, 24))]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [None, (3, 1, 1, 37), (1, 4, 1, 37)])
+def test_one_token_matches_the_stock_kernel(module, routed, dtype, shape):
+    mask, given = None if shape is None else torch.rand(shape) < 0.5, operands(dtype)
+    if mask is not None:
+        mask[0, 0] = False  # a row that sees nothing
+    got, _ = attention.attend(module, *given, mask, scaling=0.3)
+    want, _ = sdpa_attention_forward(module, *(t.double() for t in given), mask, scaling=0.3)
+    assert routed and got.dtype == dtype
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=8 * torch.finfo(dtype).eps)
+
+
+def test_a_prompt_in_bfloat16_matches_the_stock_kernel(module):
+    given = operands(torch.bfloat16, tokens=37)
+    got, _ = attention.attend(module, *given, None)
+    want, _ = sdpa_attention_forward(module, *(t.double() for t in given), None)
+    assert got.dtype == torch.bfloat16
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=4 * torch.finfo(got.dtype).eps)
+
+
+def test_what_it_does_not_know_goes_to_the_stock_kernel(module, routed):
+    query, key, value = operands()
+    bias = torch.randn(3, 4, 1, 37)
+    for first, mask, others in (
+        (query, bias, {}),
+        (query, None, {"position_bias": bias}),
+        (query, None, {"something_new": 1}),
+        (query.clone().requires_grad_(), None, {}),
+    ):
+        arguments = (module, first, key, value, mask)
+        want, _ = sdpa_attention_forward(*arguments, **others)
+        assert torch.equal(attention.attend(*arguments, **others)[0], want)
+    attention.attend(module, query, key, value, None, dropout=0.5)
+    for block in (gr.settings(backends=["torch"]), gr.settings(disable=["cpu"]), gr.autotune()):
+        with block:
+            attention.attend(module, query, key, value, None)
+    assert not routed
+
+
+@pytest.mark.parametrize("family", slow_but(["gemma3", "gpt2"], "gemma3"))
+def test_a_padded_batch_decodes_as_stock_does(family, routed):
+    stock = tiny(family)
+    assert_generates_alike(load(copy.deepcopy(stock)), stock, length=9, batch=2)
+    assert len(routed) == 2 * 3  # the model's, and none of the stock one's
+
+
+def test_a_named_implementation_is_kept(tmp_path, routed):
+    stock = tiny("llama", num_hidden_layers=1)
+    stock.save_pretrained(tmp_path)
+    for model in (
+        load(tmp_path, attn_implementation="sdpa"),
+        transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path, attn_implementation="sdpa", quantization_config=GemmRouterConfig()
+        ),
+    ):
+        assert_generates_alike(model, stock, length=3)
+    assert not routed
