@@ -27,7 +27,10 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its pool would im
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 runpy.run_path(str(SUPPORT / "sitecustomize.py"))
-fork_server.install()
+
+
+def pytest_collection_finish():
+    fork_server.install()  # not sooner, or xdist's workers would be forks too
 
 
 def pytest_addoption(parser):
