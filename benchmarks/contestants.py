@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -138,16 +139,15 @@ def torch_int4(weight: torch.Tensor) -> Contestant:
 
 def bitsandbytes_nf4(weight: torch.Tensor) -> Contestant:
     """bitsandbytes' layer for inference, which repacks its weight on the CPUs that gain by it."""
-    import bitsandbytes
+    library: Any = importlib.import_module("bitsandbytes.nn")
 
     def make() -> Any:
-        layer: Any = bitsandbytes.nn.LinearNF4
-        layer = layer(k, n, False, torch.bfloat16, compress_statistics=False, device="meta")
+        layer = library.LinearNF4(k, n, False, torch.bfloat16, False, device="meta")
         layer.weight = copy.deepcopy(held)
         return layer.eval()
 
     (n, k), values = weight.shape, gr.quantize(weight, "nf4")
-    held = bitsandbytes.nn.Params4bit(weight, compress_statistics=False, quant_type="nf4").to("cpu")
+    held = library.Params4bit(weight, compress_statistics=False, quant_type="nf4").to("cpu")
     layers = [make() for _ in range(-(-COLD_BYTES // values.nbytes))]
     for layer in layers:  # the first call repacks
         layer(torch.zeros(1, k, dtype=torch.bfloat16))

@@ -47,7 +47,7 @@ def _fields(weight: gr.Operand) -> Iterator[_Field]:
 def _by_column(records: torch.Tensor, field: _Field) -> torch.Tensor:
     """A view of one field, as `[panel, column, record, element]`."""
     elements = records[..., field.place].view(field.element)
-    return elements.unflatten(-1, (-1, PANEL)).permute(0, 3, 1, 2)
+    return elements.view(*records.shape[:2], -1, PANEL).permute(0, 3, 1, 2)
 
 
 def pack(weight: gr.Operand, parts: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

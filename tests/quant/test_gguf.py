@@ -112,6 +112,12 @@ def test_quantize_rounds_closely(name, shape):
 
 
 @pytest.mark.parametrize("name", ERRORS)
+@pytest.mark.parametrize("shape", [(0, 256), (4, 0)])
+def test_an_empty_weight_quantizes(name, shape):
+    assert gr.quantize(torch.empty(shape), name).dequantize().shape == shape
+
+
+@pytest.mark.parametrize("name", ERRORS)
 def test_saved_files_keep_opening(name):
     saved = load_file(DATA / "qtensors-v1-ggml-and-tables.safetensors")
     q = gr.QTensor.from_state_dict(saved, f"{name}.")

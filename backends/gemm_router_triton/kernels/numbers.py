@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, assignment"
 """Small number types to and from floats, in bit operations that every architecture has.
 
 A GPU converts integers to floats at an eighth of the rate at which it masks and adds, which would
@@ -140,7 +140,7 @@ def from_table(words, low: tl.constexpr, name: tl.constexpr):
         for pair in tl.static_range(8 >> bit):
             halved = halved + (tl.where(odd, choices[2 * pair + 1], choices[2 * pair]),)  # noqa: RUF005
         choices = halved
-    return choices[0]
+    return choices[0]  # type: ignore[misc]
 
 
 @triton.jit

@@ -37,7 +37,7 @@ def _scaled(
 
 def _looked_up(name: str, table: tables.Table) -> Format:
     """A format whose value is its code's entry in a table, times its block's scale."""
-    sizes = {size: (1, size) for size in (64, 128, 32)}
+    sizes: dict[object, Block] = {size: (1, size) for size in (64, 128, 32)}
     return Format(
         parts={"codes": Part(name, span=1, bits=4), "scales": Part("float", (torch.float32,))},
         blocks=tuple(sizes.values()),
@@ -59,7 +59,7 @@ def _ggml(bits: int, *sizes: int, mins: bool, super_blocks: bool) -> Format:
         parts |= {f"super_{name}": half._replace(span=ggml.SUPER_BLOCK) for name in scaling}
     if bits > 4:
         parts["high"] = Part("bits", (torch.int32,))
-    blocks = {size: (1, size) for size in sizes}
+    blocks: dict[object, Block] = {size: (1, size) for size in sizes}
     return Format(
         parts=parts,
         blocks=tuple(blocks.values()),

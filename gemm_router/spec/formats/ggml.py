@@ -26,9 +26,10 @@ def split_codes(codes: torch.Tensor, bits: int) -> Parts:
     if bits == 4:
         return {"codes": numbers.pack_nibbles(codes)}
     extra = bits - 4
-    pairs = F.pad(codes >> 4, (0, -codes.shape[-1] % (32 // extra))).contiguous().view(torch.int16)
+    top = F.pad(codes >> 4, (0, -codes.shape[-1] % (32 // extra)))
+    pairs = top.reshape(-1).view(torch.int16)
     words = (pairs | pairs >> 8 - extra).to(torch.uint8).view(torch.int32)
-    steps = words.unflatten(-1, (-1, 4 // extra)).unbind(-1)
+    steps = words.view(*top.shape[:-1], top.shape[-1] * extra // 32, 4 // extra).unbind(-1)
     high = steps[0].clone()
     for s, step in enumerate(steps[1:], 1):
         high |= step << 2 * extra * s
@@ -59,7 +60,7 @@ def _stored(name: str, wanted: torch.Tensor, block: Block, two_levels: bool) -> 
     if not two_levels:
         return {name: wanted.clamp(-_LARGEST_HALF, _LARGEST_HALF).half()}
     span = (1, SUPER_BLOCK // block[1])
-    # The step keeps a small one from rounding down, which would clip the largest block.
+    # Half of float16's least step rounds a subnormal up, so that the largest block is not clipped.
     outer = (codecs.block_max(wanted.abs(), span) / 127 + 2.0**-25).clamp(max=_LARGEST_HALF).half()
     inner = codecs.divide(wanted, codecs.spread(outer.float(), span, wanted.shape))
     inner = (inner.abs().ceil().clamp(max=127) * inner.sign()).to(torch.int8)
@@ -108,7 +109,7 @@ def decode(
     if "mins" not in parts:
         codes = codes.view(torch.int8) - (1 << bits - 1)
     scales = _per_block(parts, "scales", block, dtype)
-    values = F.pad(codes, (0, -k % block[1])).to(dtype).unflatten(-1, (scales.shape[-1], block[1]))
+    values = F.pad(codes, (0, -k % block[1])).to(dtype).reshape(*scales.shape, block[1])
     values.mul_(scales[..., None])
     if "mins" in parts:
         values.add_(_per_block(parts, "mins", block, dtype)[..., None])
