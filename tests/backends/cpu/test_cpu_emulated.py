@@ -9,10 +9,13 @@ from pathlib import Path
 
 import filelock
 import pytest
+import torch
 
+import gemm_router as gr
 from gemm_router.testing import all_cases, random_cases, run_case
-from gemm_router_cpu import library
+from gemm_router_cpu import binding, library
 from gemm_router_cpu.rules import CpuBackend
+from oracle import operands
 from paths import ROOT
 
 pytestmark = pytest.mark.slow
@@ -85,3 +88,18 @@ def test_avx512(emulated, case):
 )
 def test_amx(emulated, case):
     assert "cpu/amx on plain" in run_case(emulated, case, tactic="amx")
+
+
+@pytest.mark.parametrize("isa", ["avx512", "amx"])
+@pytest.mark.parametrize("format", ["int4", "int8"])
+@pytest.mark.parametrize("group", [32, 128, -1])
+def test_int8_arithmetic_gives_the_portable_kernels_sums(emulated, isa, format, group):
+    x, w = operands(67, 46, 1056)
+    w = gr.pack(gr.quantize(w, format, group_size=group), backend="cpu")
+    for m in (1, 2, 11, 67):
+        problem, outs = gr.explain(x[:m], w, act_quant="int8").problem, torch.empty(2, m, 46)
+        for out, native, name in zip(
+            outs, (emulated.native(), library.load()), (isa, "portable"), strict=True
+        ):
+            binding.bind(native, problem, binding.Config(name))(out, x[:m], w, gr.Extras())
+        torch.testing.assert_close(*outs, rtol=1e-5, atol=1e-5)

@@ -61,6 +61,10 @@ struct IntegerDecoder : Decoder {
   // then has the negated sum of them all as its third stat, or NaN if one sum could overflow.
   static constexpr bool kMergesXBlocks = false;
 
+  // Whether a negated sum is stored times the weight's one zero point, as an integer, and a sum
+  // starts from that. All the blocks of a group are then merged.
+  static constexpr bool kStartsFromXSum = false;
+
   // Whether an operand has room to go negative, so that predecoding can subtract the zero point.
   static constexpr bool kCanSubtractZero = false;
   static GEMM_INLINE U subtract_zero(U operand, F) { return operand; }

@@ -20,6 +20,11 @@ struct Int4ToUint8 : IntegerDecoder {
   static GEMM_INLINE I total(I sum) { return widen_sums(sum); }
 };
 
+// A dot product that adds into 32 bits subtracts the zero point for free, as its first addend.
+struct SymmetricInt4ToUint8 : Int4ToUint8 {
+  static constexpr bool kZeros = false, kStartsFromXSum = true;
+};
+
 // AMX can multiply signed bytes by signed bytes, so its operands have the zero point subtracted.
 struct Int4ToInt8 : Decoder {
   static constexpr int kWords = 1, kOps = 2;

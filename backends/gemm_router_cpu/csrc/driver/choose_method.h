@@ -127,12 +127,18 @@ const Method* choose_int16(const Params& p, const Operands& o, const MBlock& blo
 }
 #endif
 
-const Method* int4_by_int8(const Params& p, const MBlock& block) {
+const Method* int4_by_int8(const Params& p, const Operands& o, const MBlock& block) {
   if (Int4Gemv::suits(p, block.rows)) return &kMethod<Int4Gemv>;
   constexpr auto kAmxRows = kAmxTuning.min_rows;
   const Method* amx = amx_method<Int4ToInt8>(
       p, block, p.group_size == 32 ? kAmxRows.int4_by_int8_in_groups_of_32 : kAmxRows.int4_by_int8);
-  return amx ? amx : integer_method<Int4ToUint8>(block, for_this_core(kTuning.int8.int4));
+  if (amx) return amx;
+  const int direct_rows = for_this_core(kTuning.int8.int4);
+#ifdef GEMM_HAS_BYTE_DOT
+  if (!o.zeros && block.rows > direct_rows)
+    return &kMethod<Tiled<PredecodedIntegers<SymmetricInt4ToUint8>, SymmetricInt4ToUint8>>;
+#endif
+  return integer_method<Int4ToUint8>(block, direct_rows);
 }
 
 // Returns null if the instruction set has no suitable dot product.
@@ -167,7 +173,7 @@ const Method* choose_method(const Params& p, const Operands& o, const MBlock& bl
   const bool dot_gemv = unconstrained && !p.packed() && block.rows <= kTuning.dot_gemv.max_rows &&
                         p.w_k_stride == info_of(p.weight).bits / 8;
   if (unconstrained && p.act_quant.code == QuantType::kInt8) {
-    if (p.weight == WeightType::kInt4) return int4_by_int8(p, block);
+    if (p.weight == WeightType::kInt4) return int4_by_int8(p, o, block);
     if (p.weight == WeightType::kInt8)
       if (const Method* method = int8_by_int8(p, block)) return method;
   }

@@ -41,7 +41,7 @@ template <class D, class Stored = D>
 struct Tiled {
   static constexpr bool kPredecodes = !std::is_same_v<D, Stored>;
   static constexpr bool kFoldsScale = kPredecodes && kIsBf16<D> && Stored::kFoldsScale;
-  static constexpr bool kQuantizesX = std::is_same_v<Stored, Int4ToUint8> || kIsInt8ByInt8<D>;
+  static constexpr bool kQuantizesX = std::is_base_of_v<Int4ToUint8, Stored> || kIsInt8ByInt8<D>;
   static constexpr int kPackRows = D::kTileRows;
 
   // The k-steps that one set of x's stats covers.
@@ -60,8 +60,9 @@ struct Tiled {
       pack_x_int16<D>(p.k, row.data, tiles.rows(tile), to, stats,
                       Outliers(p, m_block.x, m_block.rows, index));
     else if constexpr (kIsInteger<D>)
-      with_type(row.type,
-                [&](auto type) { pack_x_int8<type()>(p, row.data, tiles.rows(tile), to, stats); });
+      with_type(row.type, [&](auto type) {
+        pack_x_int8<type(), D::kStartsFromXSum>(p, row.data, tiles.rows(tile), to, stats);
+      });
     else if constexpr (kIsInt8ByInt8<D>)
       with_type(row.type, [&](auto type) {
         pack_x_for_int8<D, type()>(p, row.data, tiles.rows(tile), to, stats);

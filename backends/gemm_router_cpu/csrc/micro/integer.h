@@ -43,8 +43,8 @@ __attribute__((noinline)) void integer_microkernel(const KBlock& block, const st
         const U values = (U)splat(load<float>(x + r * D::kOps + op));
         GEMM_UNROLL
         for (int v = 0; v < kTileVectors; ++v)
-          sum[r][v] =
-              is_first && !op ? D::dot(weight[v], values) : D::dot(weight[v], values, sum[r][v]);
+          sum[r][v] = is_first && !op && !D::kStartsFromXSum ? D::dot(weight[v], values)
+                                                             : D::dot(weight[v], values, sum[r][v]);
       }
       if constexpr (R * kTileVectors >= kTuning.tile.reload_from) force_reload();
     }
@@ -57,8 +57,16 @@ __attribute__((noinline)) void integer_microkernel(const KBlock& block, const st
     int length = D::kXBlockSteps;
     const float* negated_sums = x_stats + R;
     if (D::kMergesXBlocks && left_in_group == group && group > length &&
-        none_is_nan<R>(x_stats + 2 * R))
+        (D::kStartsFromXSum || none_is_nan<R>(x_stats + 2 * R)))
       length = group, negated_sums += R;
+    if constexpr (D::kStartsFromXSum) {
+      GEMM_UNROLL
+      for (int r = 0; r < R; ++r) {
+        GEMM_UNROLL
+        for (int v = 0; v < kTileVectors; ++v)
+          sum[r][v] = I{} + load<std::int32_t>(negated_sums + r);
+      }
+    }
     k_step(std::true_type{});
     for (int steps = std::min(left, length); --steps;) k_step(std::false_type{});
 

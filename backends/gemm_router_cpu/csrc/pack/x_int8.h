@@ -47,7 +47,7 @@ GEMM_INLINE std::uint64_t evens_then_odds(std::uint64_t bytes) {
 
 // x gets one scale for each of the weight's groups. A k-step's even values make one word and its
 // odd values the next, to match the low and high nibbles of the weight's word.
-template <FloatType kType>
+template <FloatType kType, bool kStartsFromXSum>
 void pack_x_int8(const Params& p, const char* x, int rows, std::uint32_t* to, float* stats) {
   constexpr Index kBlock = Int4ToUint8::kXBlockSteps * kKStep;
   const Row row = {x, kType};
@@ -80,6 +80,10 @@ void pack_x_int8(const Params& p, const char* x, int rows, std::uint32_t* to, fl
     }
     if constexpr (!kInt8DotHas16BitSums) negated_total = sum_lanes(sum);
     *merged = group > kBlock && check.fits() ? negated_total : __builtin_nanf("");
+    if constexpr (kStartsFromXSum) {
+      float* negated_sum = group > kBlock ? merged : merged - rows;
+      store(negated_sum, 8 * std::int32_t(*negated_sum));
+    }
   }
 }
 

@@ -12,6 +12,9 @@ constexpr Index kMinSplitSteps = 32;     // the shortest slice of K
 constexpr Index kWaveFloats = 4 << 20;   // of packed x, which bounds the scratch for any M
 constexpr Index kWaveColumns = 1 << 30;  // over all m-blocks, so that 32 bits count a wave's tasks
 
+// A thread's share of a wave's packed x, which is then still in cache when it is multiplied.
+constexpr Index kCachedFloats = 256 << 10;
+
 // The cost model.
 constexpr double kParallelWork = 1 << 18;  // multiply-adds that repay waking the other threads
 constexpr Index kReadRows = 3;             // reading the weight costs about this many rows of x
@@ -45,8 +48,12 @@ Schedule make_schedule(const Params& p, const Operands& o, int threads) {
     m_blocks = 0;
     for (Index b = 0; b < distinct; ++b)
       if (const Index rows = rows_of(p, o, b).count) m_blocks += copies * ceil_div(rows, s.m_block);
+    // Groups differ in size, so they need long waves to even out.
+    const Index floats = s.m_block * padded_k;
+    const Index cached =
+        p.grouped ? m_blocks : s.threads * std::max<Index>(1, kCachedFloats / floats);
     const Index fit = std::max<Index>(
-        1, std::min(kWaveFloats / (s.m_block * padded_k), kWaveColumns / p.out_columns()));
+        1, std::min({cached, kWaveFloats / floats, kWaveColumns / p.out_columns()}));
     s.m_blocks_per_wave = m_blocks <= fit ? std::max<Index>(1, m_blocks)
                                           : ceil_div(m_blocks, ceil_div(m_blocks, fit));
   };
@@ -62,8 +69,10 @@ Schedule make_schedule(const Params& p, const Operands& o, int threads) {
          round_up(p.out_columns(), s.n_block) * 8 > p.out_columns() * 9)
     s.n_block /= 2;  // or the last n-block would be far smaller than the rest
   // Small tasks let threads of unequal speed finish together. With few rows or with AMX, though, a
-  // task is over so soon that its set-up counts.
-  const Index tasks_per_thread = s.m_block <= 8 || p.amx ? 4 : 12;
+  // task is over so soon that its set-up counts. Int4Gemv's have the least.
+  const bool light =
+      s.m_block <= 8 && p.weight == WeightType::kInt4 && p.act_quant && p.group_size == 32;
+  const Index tasks_per_thread = light ? 8 : s.m_block <= 8 || p.amx ? 4 : 12;
   while (s.n_block > kMinNBlock && (s.n_block / 2 >= p.out_columns() ||
                                     (s.threads > 1 && tasks() < tasks_per_thread * s.threads)))
     s.n_block /= 2;
