@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 import torch
 
 from gemm_router.errors import InvalidRequest, warn_once
-from gemm_router.quant.entries import E4M3, E8M0, FLOATS, Entries, Layer
-from gemm_router.spec.formats import Operand, Parts, count_blocks, numbers
+from gemm_router.quant import bitsandbytes
+from gemm_router.quant.entries import E4M3, E8M0, FLOATS, Entries, Layer, expanded
+from gemm_router.spec.formats import FORMATS, Operand, Parts, count_blocks, numbers
 
 _SCALES = (*FLOATS, E4M3, E8M0, torch.uint8)
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight columns is
@@ -38,7 +39,7 @@ def _guess_group_size(k: int, groups: int) -> int | None:
 def _grouped(entries: Entries, name: str, parts: Parts, k: int) -> Layer:
     """An integer layer. `g_idx` is kept only where no group size says the same."""
     g_idx, scales = parts.pop("g_idx", None), parts["scales"]
-    if "zeros" in parts and (parts["zeros"] == 8).all():
+    if "zeros" in parts and (parts["zeros"] == (8 if name == "int4" else 128)).all():
         del parts["zeros"]
     groups = scales.shape[-1] if scales.dim() == parts["codes"].dim() else 1
     sizes = [size for size in (max(k, 1), 128, 64, 32) if count_blocks(k, size) == groups]
@@ -57,24 +58,35 @@ def _grouped(entries: Entries, name: str, parts: Parts, k: int) -> Layer:
         g_idx = column // size
     if g_idx is not None and not any((g_idx == column // size).all() for size in sizes):
         parts["g_idx"] = g_idx.clamp(-1, groups).int()
-    return entries.build(name, parts, odd=name == "int4" and k % 2 == 1)
+    if name == "int4" or "zeros" not in parts:
+        return entries.build(name, parts, odd=name == "int4" and k % 2 == 1)
+    zeros = parts.pop("zeros").float() - 128  # a code less its zero point may need nine bits
+    operand, parts = entries.build(name, parts)
+    if operand.block is None or zeros.numel() != parts["scales"].numel():
+        raise entries.fault("the zero points do not fit the scales")
+    parts["zeros"] = zeros.reshape(operand.scale_shape)
+    return expanded(FORMATS[name].decode(parts, operand.block, operand.shape, torch.float32))
 
 
 def _gptq(entries: Entries, stored_short_by: int) -> Layer:
     words = entries.matrix("qweight", torch.int32)
     scales = entries.matrix("scales", *FLOATS, scales=True)
     *stack, rows, n = words.shape
-    stored = entries.take(
-        "qzeros", torch.int32, shape=(*stack, scales.shape[-2], count_blocks(n, 8))
-    )
-    parts = {
-        "codes": _bytes(words.mT),
-        "scales": scales.mT,
-        "zeros": ((_nibbles(stored, n) + stored_short_by) & 15).mT,
-    }
+    stored = entries.take("qzeros", torch.int32)
+    shapes = {bits: [*stack, scales.shape[-2], count_blocks(n * bits, 32)] for bits in (4, 8)}
+    if list(stored.shape) == shapes[4]:
+        bits, codes, zeros = 4, _bytes(words.mT), (_nibbles(stored, n) + stored_short_by) & 15
+    elif list(stored.shape) == shapes[8]:
+        bits, codes = 8, (_bytes(words.mT) ^ 0x80).view(torch.int8)
+        zeros = _bytes(stored)[..., :n] + stored_short_by
+    else:
+        raise entries.fault(
+            f"qzeros has shape {list(stored.shape)}, not {shapes[4]}, or {shapes[8]} at 8 bits"
+        )
+    parts, k = {"codes": codes, "scales": scales.mT, "zeros": zeros.mT}, 32 // bits * rows
     if "g_idx" in entries:
-        parts["g_idx"] = entries.take("g_idx", torch.int32, torch.int64, shape=(*stack, 8 * rows))
-    return _grouped(entries, "int4", parts, 8 * rows)
+        parts["g_idx"] = entries.take("g_idx", torch.int32, torch.int64, shape=(*stack, k))
+    return _grouped(entries, f"int{bits}", parts, k)
 
 
 def _awq(entries: Entries) -> Layer:
@@ -169,10 +181,7 @@ def _packed_integers(
             zeros = (_nibbles(stored.mT, n) if bits == 4 else _bytes(stored.mT)[..., :n]).mT
         else:
             raise entries.fault("weight_zero_point does not fit weight_scale")
-        if bits == 4:
-            parts["zeros"] = zeros.to(torch.uint8)
-        elif (zeros != 128).any():
-            raise entries.fault("weight_zero_point is not zero, and int8 is symmetric")
+        parts["zeros"] = zeros.to(torch.uint8)
     if "weight_g_idx" in entries:
         g_idx = entries.take("weight_g_idx", torch.int32, torch.int64, shape=(*stack, k))
         if (g_idx != -1).any():  # -1 throughout is a layer that was never reordered
@@ -230,7 +239,8 @@ def _fp8(entries: Entries) -> Layer:
     codes = entries.matrix("weight", E4M3, torch.uint8).view(E4M3)
     name = next((n for n in ("weight_scale_inv", "scale") if n in entries), "weight_scale")
     scales = entries.scales(name, *FLOATS, E8M0, torch.uint8)
-    return _eight_bit(entries, codes, scales, entries.optional("input_scale", "input_scale"))
+    inputs = "activation_scale" if "activation_scale" in entries else "input_scale"
+    return _eight_bit(entries, codes, scales, entries.optional(inputs, "input_scale"))
 
 
 def _mxfp4(entries: Entries) -> Layer:
@@ -251,6 +261,7 @@ SCHEMES: dict[str, Callable[[Entries], Layer]] = {
     "modelopt": _modelopt,
     "fp8": _fp8,
     "mxfp4": _mxfp4,
+    "bitsandbytes": bitsandbytes.read,
 }
 
 

@@ -7,12 +7,17 @@ import torch
 from gemm_router.errors import InvalidRequest
 from gemm_router.quant.parts import describe_parts
 from gemm_router.quant.saving import check_values
-from gemm_router.spec.formats import DENSE, Operand, Parts
+from gemm_router.spec.formats import DENSE, Operand, Parts, wrapped
 
 _NOT_THE_WEIGHTS = ("bias", "k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale")
 FLOATS = tuple(DENSE.values())
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 Layer = tuple[Operand, Parts]
+
+
+def expanded(values: torch.Tensor) -> Layer:
+    """A layer that no format can hold, as its float32 values."""
+    return wrapped(values.dtype, values.shape), {"data": values}
 
 
 class Entries:

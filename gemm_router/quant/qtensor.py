@@ -86,7 +86,8 @@ class QTensor:
     ) -> Self:
         """Read one layer's entries, keyed by their suffix on disk. No value is rounded again.
 
-        `scheme` is `gptq`, `gptq_v2`, `awq`, `compressed-tensors`, `modelopt`, `fp8` or `mxfp4`.
+        `scheme` is `gptq`, `gptq_v2`, `awq`, `compressed-tensors`, `modelopt`, `fp8`, `mxfp4` or
+        `bitsandbytes`. A layer that no quantized format can hold comes back as `f32`.
         `group_size` is the config's, for integer codes; -1 is a whole row, and a stored `g_idx`
         outranks it. Without it the size is inferred from the shapes, which a short last group can
         make ambiguous.

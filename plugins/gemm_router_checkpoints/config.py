@@ -10,6 +10,7 @@ from typing import Any
 
 import gemm_router as gr
 from gemm_router_checkpoints import keys
+from gemm_router_checkpoints.inputs import Inputs, inputs_of
 from gemm_router_checkpoints.keys import Config
 from gemm_router_checkpoints.schemes import READERS, Scheme
 
@@ -43,6 +44,10 @@ def method_of(config: Config) -> str:
     name = str(getattr(method, "value", method) or "").lower()
     if name.startswith("modelopt") or (not name and {"quantization", "quant_algo"} & set(config)):
         return "modelopt"
+    if name.replace("_", "-").endswith("auto-round"):
+        return "auto-round"
+    if not name and (config.get("load_in_4bit") or config.get("load_in_8bit")):
+        return "bitsandbytes"
     return name.replace("compressed_tensors", "compressed-tensors") or "unnamed"
 
 
@@ -71,7 +76,7 @@ class QuantizationConfig:
         self._named: dict[str, Config] = {}
         self._patterns: dict[str, Config] = {}
         self._default: Config = {}
-        self._unnamed: list[Scheme] | None = None
+        self._unnamed: dict[Scheme, Config] = {}
         try:
             known = ", ".join(READERS)
             gr.require(self.method in READERS, f"the schemes that it reads are {known}")
@@ -80,6 +85,11 @@ class QuantizationConfig:
             self._sort_settings()
         except gr.Unsupported as error:
             self.obstacle = str(error)
+
+    @property
+    def rotated(self) -> bool:
+        """Whether the input of each `mlp.down_proj` needs GPTQModel's Hadamard transform."""
+        return self.method in ("gptq", "awq", "fp8") and bool(self.values.get("rotation"))
 
     def _sort_settings(self) -> None:
         if self.method == "modelopt":
@@ -92,6 +102,12 @@ class QuantizationConfig:
             self._named = dict(config["quantized_layers"] or {})
         elif self.method in ("modelopt", "mxfp4"):
             self._default = config
+        elif self.method == "auto-round":
+            self._default = config
+            for name, changes in (config.get("extra_config") or {}).items():
+                settings = config | {k: v for k, v in (changes or {}).items() if v is not None}
+                rules = self._patterns if re.search(r"[*\\]", name) else self._named
+                rules[name] = {} if settings.get("bits") in (16, 32) else settings
         else:
             self._default = config
             for pattern, changes in (config.get("dynamic") or {}).items():
@@ -153,11 +169,15 @@ class QuantizationConfig:
         read = READERS[self.method]
         if own := next(filter(None, map(self._own_settings, names)), None):
             return [read(own)]
-        if self._unnamed is None:
+        if not self._unnamed:
             first, *others = self.every_setting() or [{}]
-            found = [read(first)]
+            self._unnamed[read(first)] = first
             for settings in others:
                 with contextlib.suppress(gr.Unsupported):
-                    found.append(read(settings))
-            self._unnamed = list(dict.fromkeys(found))
-        return self._unnamed
+                    self._unnamed.setdefault(read(settings), settings)
+        return list(self._unnamed)
+
+    def inputs(self, scheme: Scheme, format: str, *names: str) -> Inputs:
+        """How the inputs of such a layer are rounded, if it proved to have that candidate."""
+        own = next(filter(None, map(self._own_settings, names)), None)
+        return inputs_of(self.method, own or self._unnamed[scheme], format)

@@ -1,7 +1,7 @@
 """Every key that the known writers put in a `quantization_config`, and what is done about it.
 
 The keys are those of GPTQModel 7.7, AutoGPTQ 0.7, AutoAWQ 0.2, AutoRound 0.16, compressed-tensors
-0.21, ModelOpt 0.49 and transformers 5.27.
+0.21, ModelOpt 0.49, bitsandbytes 0.51 and transformers 5.27.
 """
 
 from collections.abc import Iterator, Mapping
@@ -100,7 +100,29 @@ _GPTQ_LAYER = {
     "pack_dtype": Refused("its codes are not packed in int32", ("int32",)),
     "rotation": _ROTATED,
 }
-_GPTQ = _GPTQ_LAYER | {"dynamic": Section(_GPTQ_LAYER, many=True)}
+# Both of GPTQModel's rotations leave the same Hadamard transform to be applied.
+_ROTATION = {"rotation": _ROTATED._replace(allowed=("hadamard", "random"))}
+_GPTQ = _GPTQ_LAYER | _ROTATION | {"dynamic": Section(_GPTQ_LAYER, many=True)}
+
+# AutoRound's own format, whose layers are packed as GPTQ's or AWQ's are.
+_AUTOROUND_FILE = {
+    **_GPTQ_LAYER,
+    "packing_format": Applied(),
+    "extra_config": Section(_GPTQ_LAYER, many=True),
+}
+
+_BITSANDBYTES = {
+    **_COMMON,
+    **_each(Applied(), "load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_quant_type"),
+    # The tensors say these.
+    **_each(Harmless(), "bnb_4bit_quant_storage bnb_4bit_use_double_quant llm_int8_skip_modules"),
+    # How bitsandbytes computes. Inputs that are not rounded have no outliers to set apart.
+    **_each(
+        Harmless(),
+        """bnb_4bit_compute_dtype llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight
+        llm_int8_threshold""",
+    ),
+}
 
 _FP8_LAYER = {
     **_GPTQ_LAYER,
@@ -136,7 +158,7 @@ _COMPRESSED_TENSORS = {
 
 _MODELOPT_LAYER = {
     **_each(Applied(), "quant_algo group_size"),
-    # A layer that needs its `pre_quant_scale` has that entry, for which it is refused.
+    # A layer that needs its `pre_quant_scale` has that entry.
     **_each(Harmless(), "pre_quant_scale effective_bits block_payload_bytes"),
     "has_zero_point": Refused("it has zero points"),
     "lora_rank": _LOW_RANK,
@@ -159,8 +181,10 @@ KEYS: dict[str, Mapping[str, Rule]] = {
     "awq": _GPTQ,
     "compressed-tensors": _COMPRESSED_TENSORS,
     "modelopt": _MODELOPT_FILE | {"quantization": Section(_MODELOPT_FILE)},
-    "fp8": _FP8_LAYER | {"dynamic": Section(_FP8_LAYER, many=True)},
+    "fp8": _FP8_LAYER | _ROTATION | {"dynamic": Section(_FP8_LAYER, many=True)},
     "mxfp4": _COMMON,
+    "auto-round": _AUTOROUND_FILE,
+    "bitsandbytes": _BITSANDBYTES,
 }
 
 

@@ -51,15 +51,17 @@ def _stored_as(config: Config, usual: str, *keys: str) -> str:
     return named.pop() if named else usual
 
 
-def _int4(reader: str, config: Config, symmetric: bool | None) -> Scheme:
+def _integers(reader: str, config: Config, symmetric: bool | None) -> Scheme:
     bits = _first(config, "bits", "w_bit", "wbits")
-    gr.require(bits in (4, None), f"its weights have {bits!r} bits, not 4")
+    widths = (4,) if reader == "awq" else (4, 8)
+    known = " or ".join(map(str, widths))
+    gr.require(bits in (*widths, None), f"its weights have {bits!r} bits, not {known}")
     # GPTQModel's other ways to round a layer that saw too little data ignore `sym`.
     fallback = _meta(config).get("fallback")
     if isinstance(fallback, Mapping) and fallback.get("strategy", "rtn") != "rtn":
         symmetric = False
     span = _group(_first(config, "group_size", "q_group_size"))
-    return Scheme(reader, "int4", span, symmetric=symmetric)
+    return Scheme(reader, "int8" if bits == 8 else "int4", span, symmetric=symmetric)
 
 
 def _meta(config: Config) -> Config:
@@ -72,7 +74,7 @@ def _gptq(config: Config) -> Scheme:
     reader = "marlin" if config.get("is_marlin_format") else reader
     gr.require(reader in ("gptq", "gptq_v2"), f"it is stored as {reader!r}, not gptq or gptq_v2")
     writer = f"{_meta(config).get('quantizer')} {config.get('provider')}".lower()
-    return _int4(reader, config, _flag(config, "sym"))._replace(
+    return _integers(reader, config, _flag(config, "sym"))._replace(
         act_order=bool(_flag(config, "desc_act")) and not config.get("static_groups"),
         borrows=reader == "gptq" and ("gptqmodel" in writer or "auto-round" in writer),
     )
@@ -83,7 +85,27 @@ def _awq(config: Config) -> Scheme:
     order = "llm-awq" if config.get("backend") == "llm-awq" else order
     gr.require(order == "gemm", f"it is stored in {order!r} order, not gemm")
     # transformers saves `sym: true` beside `zero_point: true`, so `sym` says nothing here.
-    return _int4("awq", config, _flag(config, "zero_point") is False)
+    return _integers("awq", config, _flag(config, "zero_point") is False)
+
+
+def _autoround(config: Config) -> Scheme:
+    """The packing is named after the kernel that it was meant for, at first under `backend`."""
+    packing = str(_first(config, "packing_format", "backend") or "auto_round:auto_gptq").lower()
+    known = not any(other in packing for other in ("mlx", "llm_compressor", "fp8", "marlin"))
+    gr.require(known, f"it is packed as {packing!r}")
+    if "awq" in packing:
+        return _integers("awq", config, None)
+    lowered = "gptq" in packing and "gptqmodel" not in packing
+    scheme = _integers("gptq" if lowered else "gptq_v2", config, _flag(config, "sym"))
+    return scheme._replace(borrows=lowered)
+
+
+def _bitsandbytes(config: Config) -> Scheme:
+    if _first(config, "load_in_8bit", "_load_in_8bit"):
+        return Scheme("bitsandbytes", "int8")
+    name = config.get("bnb_4bit_quant_type", "")
+    gr.require(name in ("nf4", "fp4", ""), f"its bnb_4bit_quant_type is {name!r}, not nf4 or fp4")
+    return Scheme("bitsandbytes", name)
 
 
 def _fp8(config: Config) -> Scheme:
@@ -165,14 +187,15 @@ def _compressed_tensors(group: Config) -> Scheme:
         return Scheme("compressed-tensors")
     name, span = _compressed_weights(weights)
     symmetric = _flag(weights, "symmetric") is not False
-    gr.require(name == "int4" or symmetric, f"it has zero points, and {name} has none")
+    words = group.get("format") == "pack-quantized"
+    gr.require(name == "int4" or words or symmetric, f"it has zero points, and {name} has none")
     return Scheme(
         "compressed-tensors",
         name,
         span,
         symmetric=symmetric,
         act_order=weights.get("actorder") in (True, "group", "dynamic"),
-        words=group.get("format") == "pack-quantized",
+        words=words,
     )
 
 
@@ -184,4 +207,6 @@ READERS: dict[str, Callable[[Config], Scheme]] = {
     "modelopt": _modelopt,
     "fp8": _fp8,
     "mxfp4": lambda _: Scheme("mxfp4", *_MXFP4),
+    "auto-round": _autoround,
+    "bitsandbytes": _bitsandbytes,
 }

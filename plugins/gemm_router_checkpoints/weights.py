@@ -9,8 +9,13 @@ import gemm_router as gr
 from gemm_router_checkpoints.schemes import TENSOR, UNSTATED, WHOLE, Scheme
 
 Entries = Mapping[str, torch.Tensor]
+EXPANDED = "f32"  # the format of a weight that no quantized one can hold
 SCALES = ("scales", "weight_scale", "weight_scale_inv", "scale")
-_ONES, _EIGHTS = 0x11111111, 0x88888888 - (1 << 32)  # a word of eight equal nibbles, as an int32
+# For each format, an int32 of codes that are all 1, and one of codes that are all in the middle.
+_WORDS = {
+    "int4": (0x11111111, 0x88888888 - (1 << 32)),
+    "int8": (0x01010101, 0x80808080 - (1 << 32)),
+}
 
 
 def _with_true_zeros(entries: Entries, scheme: Scheme) -> tuple[Entries, str]:
@@ -18,11 +23,12 @@ def _with_true_zeros(entries: Entries, scheme: Scheme) -> tuple[Entries, str]:
     stored = entries.get("qzeros")
     if stored is None or stored.dtype != torch.int32:
         return entries, "gptq"  # which names the fault
-    # Some v2 files are labelled v1. Nobody means a zero point of 9 throughout.
-    if scheme.symmetric is not False and bool((stored == _EIGHTS).all()):
+    ones, middle = _WORDS[scheme.format]
+    # Some v2 files are labelled v1. Nobody means a zero point just past the middle throughout.
+    if scheme.symmetric is not False and bool((stored == middle).all()):
         return entries, "gptq_v2"
     if scheme.borrows:
-        return {**entries, "qzeros": stored + _ONES}, "gptq_v2"
+        return {**entries, "qzeros": stored + ones}, "gptq_v2"
     return entries, "gptq"
 
 
@@ -39,6 +45,8 @@ def read_weight(entries: Entries, scheme: Scheme) -> gr.QTensor:
     if scheme.symmetric and (zeros := weight.parts.get("zeros")) is not None:
         found = f"{int(zeros.min())} to {int(zeros.max())}"
         raise gr.Unsupported(f"its config says symmetric, and its zero points span {found}")
+    if scheme.symmetric and weight.format == EXPANDED:
+        raise gr.Unsupported("its config says symmetric, and its zero points are not all 128")
     return weight
 
 
@@ -46,6 +54,8 @@ def read_whole_weight(entries: Entries, scheme: Scheme) -> gr.QTensor:
     """A layer, or a stack of experts, with all that its scheme says checked against it."""
     weight = read_weight(entries, scheme)
     held = weight.format.removesuffix("_block")
+    if held == EXPANDED:
+        held = scheme.format if scheme.reader == "bitsandbytes" else "int8"
     a_byte_each = (scheme.format, held) == ("int4", "int8") and "weight" in entries
     if scheme.format not in ("", held) and not a_byte_each:
         raise gr.Unsupported(f"its config says {scheme.format}, and its tensors hold {held}")

@@ -2,28 +2,35 @@
 
 import collections
 import contextlib
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import nn
 
 import gemm_router as gr
 from gemm_router_checkpoints.config import QuantizationConfig, warn_of_unknown
 from gemm_router_checkpoints.schemes import Scheme
-from gemm_router_checkpoints.weights import read_whole_weight
+from gemm_router_checkpoints.weights import EXPANDED, read_whole_weight
 from gemm_router_transformers import recognition, stacking
+from gemm_router_transformers.files import open_tensors
+from gemm_router_transformers.inputs import COLUMN_SCALE
 from gemm_router_transformers.placement import Place, Placement
+from gemm_router_transformers.stored import SavedInputs, StoredWeights
 from gemm_router_transformers.ties import untie_stored
+from gemm_router_transformers.usage import uses
 
 OWN = "gemm_router"
 _DENSE = ("F64", "F32", "F16", "BF16")
+_BYTES = {"16": 2, "32": 4, "64": 8}  # by how the name of a dtype ends
 _CACHE_SCALES = re.compile(r"(k|v|kv|q|prob)_(scale|zero_point)$")
 _MXFP4_KEY = re.compile(r"(.*_proj)_(blocks|scales)")
+_BITSANDBYTES_KEY = re.compile(r"(.*\.weight)\.((?:nested_)?(?:absmax|quant_map)|quant_state\.\w+)")
 # These store `[N, K]` whichever way the stock layer holds its weight.
-_UNAMBIGUOUS = (OWN, "gptq", "awq", "mxfp4")
+_UNAMBIGUOUS = (OWN, "gptq", "awq", "mxfp4", "auto-round", "bitsandbytes")
+Weight = torch.Tensor | gr.QTensor
 
 
 class Piece(NamedTuple):
@@ -33,34 +40,36 @@ class Piece(NamedTuple):
     name: str
     keys: dict[str, str]
 
+    @property
+    def layer_names(self) -> tuple[str, str]:
+        """On disk, and in the model."""
+        return self.name.removesuffix(".weight"), self.place.target.removesuffix(".weight")
 
-class Checkpoint:
-    """The part of a checkpoint that transformers cannot load. `source` is another tool's config.
 
-    `weights` has the quantized parameters, by the model's names for them. `stacks` has the dense
-    ones whose experts are stored one by one, where transformers has no rule to stack them.
-    `shared` has those that are not stored, since they are tied to one of `weights`.
+class Checkpoint(StoredWeights):
+    """Safetensors files. `source` is another tool's config, or else `inputs` is from ours.
+
+    Its `dense` has the quantized routers, and the dense experts that are stored one by one, where
+    transformers has no rule to stack them.
     """
 
-    def __init__(self, files: Sequence[str], source: Mapping[str, Any] | None) -> None:
+    weights: dict[str, list[Piece]]
+    dense: dict[str, list[Piece]]
+
+    def __init__(
+        self, files: Sequence[str], source: Mapping[str, Any] | None, inputs: SavedInputs
+    ) -> None:
         self._config = None if source is None else QuantizationConfig(source)
-        self.scheme = self._config.method if self._config else OWN
-        self.weights: dict[str, list[Piece]] = {}
-        self.stacks: dict[str, list[Piece]] = {}
-        self.shared: dict[str, str] = {}
+        super().__init__(self._config.method if self._config else OWN)
+        self.weights, self.dense = {}, {}
+        self.rotated = self._config.rotated if self._config else inputs.rotated
+        self._saved_act_quants = inputs.act_quants
+        self._found: dict[str, Scheme] = {}  # what each piece proved to be
         self._interleaved: set[str] = set()
-        self._files: dict[str, Any] = {}
+        self._embeddings: set[str] = set()
         if not files or not all(str(file).endswith(".safetensors") for file in files):
             raise self.refusal("only safetensors files are read")
-        for file in files:
-            # A mapped file's pages would stay resident beside the packed weights.
-            opened: Any = safe_open(file, framework="pt", backend="pread")
-            self._files |= dict.fromkeys(opened.keys(), opened)
-
-    def refusal(self, reason: str, layer: str | None = None) -> gr.InvalidRequest:
-        """The error for something that cannot be loaded."""
-        where = f"{layer.removesuffix('.weight')}: " if layer else ""
-        return gr.InvalidRequest(f"{where}{self.scheme} checkpoint: {reason}")
+        self._files = open_tensors(files)
 
     @contextlib.contextmanager
     def _refusing(self, layer: str | None = None) -> Iterator[None]:
@@ -82,12 +91,16 @@ class Checkpoint:
                     groups[stem][suffix] = key
             elif match := _MXFP4_KEY.fullmatch(key):
                 groups[match[1]][match[2]] = key
+            elif match := _BITSANDBYTES_KEY.fullmatch(key):
+                groups[match[1]][f"weight.{match[2]}"] = key
             elif suffix != "bias" and not _CACHE_SCALES.fullmatch(suffix):
                 groups[f"{stem}.weight"][suffix] = key
         return {
             name: keys
             for name, keys in groups.items()
-            if "weight" not in keys or "weight_scale" in keys or not self._is_dense(keys["weight"])
+            if "weight" not in keys
+            or keys.keys() & {"weight_scale", "weight.absmax"}
+            or not self._is_dense(keys["weight"])
         }
 
     def _schemes(self, piece: Piece) -> list[Scheme]:
@@ -95,14 +108,10 @@ class Checkpoint:
             return []
         if self._config.obstacle:
             raise gr.Unsupported(self._config.obstacle)
-        names = (piece.name, piece.place.target)
-        return self._config.candidates(*(name.removesuffix(".weight") for name in names))
+        return self._config.candidates(*piece.layer_names)
 
     def claim(self, model: Any, transforms: Sequence[Any]) -> set[str]:
-        """Fill `weights` and `stacks` for an empty model.
-
-        Returns the keys that need no loading by transformers, as its loader has them.
-        """
+        """See `StoredWeights`."""
         placement = Placement(model, transforms)
         claimed = self._claim_quantized(placement)
         if self._config:
@@ -111,13 +120,14 @@ class Checkpoint:
             warn_of_unknown(self.scheme, self._config.unknown)
         modules = dict(model.named_modules(remove_duplicate=False))
         for target in self.weights:
-            self._require_holder(modules[target.rpartition(".")[0]], target)
+            self._sort_by_holder(modules, target)
         present = set(map(placement.renamed, self._files.keys() - claimed))
         self.shared = untie_stored(model, self.weights, present)
         for key in sorted(self._files.keys() - claimed):
             if self._claim_other(key, placement, modules):
                 claimed.add(key)
-        for target in (*self.weights, *self.stacks):
+        self.dense |= {target: self.weights.pop(target) for target in self.expanded}
+        for target in (*self.weights, *self.dense):
             layout = recognition.experts_layout(modules[target.rpartition(".")[0]])
             if layout and layout.interleaved:
                 self._interleaved.add(target)
@@ -135,6 +145,8 @@ class Checkpoint:
                     place = found
                 else:
                     continue
+                if place.expert is None:  # a linear layer applies it to its input
+                    keys.pop(COLUMN_SCALE, None)
                 piece = Piece(place, name, keys)
                 if place.target not in self.weights:  # a config is refused before the long part
                     self._schemes(piece)
@@ -156,8 +168,13 @@ class Checkpoint:
             if placement.state[target].is_floating_point() and not self._is_dense(key):
                 raise self.refusal(f"{key} is quantized in a form that is not read", target)
             if place:
-                self.stacks.setdefault(target, []).append(Piece(place, key, {"values": key}))
+                self.dense.setdefault(target, []).append(Piece(place, key, {"values": key}))
             return place is not None
+        if suffix == COLUMN_SCALE and owner in modules:
+            self.column_scales[owner] = self._files[key].get_tensor(key)
+            return True
+        if suffix == "bias" and f"{owner}.weight" in self.weights:
+            return not self._files[key].get_tensor(key).any()  # AutoGPTQ gave every layer one
         if _CACHE_SCALES.search(suffix):  # the KV cache is not quantized here
             return _CACHE_SCALES.fullmatch(suffix) is not None
         in_model = owner in modules or placement.of_one_expert(f"{key.rpartition('.')[0]}.weight")
@@ -165,65 +182,133 @@ class Checkpoint:
             raise self.refusal(f"the entry {suffix!r} is unknown, and cannot be ignored", owner)
         return False
 
-    def _require_holder(self, module: nn.Module, target: str) -> None:
-        holders = (*recognition.LINEAR, nn.Embedding)
-        if not (isinstance(module, holders) or recognition.experts_layout(module)):
+    def _sort_by_holder(self, modules: Mapping[str, nn.Module], target: str) -> None:
+        owner = target.rpartition(".")[0]
+        module, (above, _, own) = modules[owner], owner.rpartition(".")
+        if "experts" in modules[above]._modules and own in ("gate", "router"):
+            called = (own, "weight") not in uses(type(modules[above])).attributes
+            if not (called and type(module) is nn.Linear):
+                self.expanded[target] = "the model reads a router's weight directly"
+        elif isinstance(module, nn.Embedding):
+            self._embeddings.add(target)
+        elif not (isinstance(module, recognition.LINEAR) or recognition.experts_layout(module)):
             kind = (
                 "unknown experts" if recognition.looks_like_experts(module) else "no linear layer"
             )
             raise self.refusal(f"it is quantized, and {type(module).__name__} is {kind}", target)
+
+    def nbytes(self, target: str) -> int:
+        """Its size in the files."""
+        keys = [key for piece in self.weights[target] for key in piece.keys.values()]
+        headers = (self._files[key].get_slice(key) for key in keys)
+        return sum(math.prod(h.get_shape()) * _BYTES.get(h.get_dtype()[-2:], 1) for h in headers)
 
     def _entries(self, piece: Piece) -> dict[str, torch.Tensor]:
         return {suffix: self._files[key].get_tensor(key) for suffix, key in piece.keys.items()}
 
     def _shards(
         self, pieces: Sequence[Piece], experts: int
-    ) -> Iterator[tuple[Piece, dict[str, torch.Tensor]]]:
-        """For gate and then up, or for down: the first expert's piece, and the stack's entries."""
+    ) -> Iterator[tuple[Piece, list[dict[str, torch.Tensor]]]]:
+        """For gate and then up, or for down: the first expert's piece, and each one's entries."""
         for shard in sorted({piece.place.shard for piece in pieces}):
             mine = {piece.place.expert: piece for piece in pieces if piece.place.shard == shard}
             for expert in range(experts):
                 gr.require(expert in mine, f"expert {expert} is missing")
             gr.require(len(mine) == experts, f"it has more than the layer's {experts} experts")
-            each = [self._entries(mine[expert]) for expert in range(experts)]
-            yield mine[0], stacking.stack_entries(each)
+            yield mine[0], [self._entries(mine[expert]) for expert in range(experts)]
 
     def _decode(self, piece: Piece, entries: Mapping[str, torch.Tensor]) -> gr.QTensor:
         faults: list[Exception] = []
         for scheme in self._schemes(piece):
             try:
-                return read_whole_weight(entries, scheme)
+                weight = read_whole_weight(entries, scheme)
             except (gr.InvalidRequest, gr.Unsupported) as fault:
                 faults.append(fault)
+            else:
+                self._found[piece.name] = scheme
+                return weight
         raise faults[0]
 
-    def read(self, target: str, shape: torch.Size, transposed: bool) -> gr.QTensor:
-        """One of `weights`, which the model needs in `shape`, as `[..., N, K]`."""
-        pieces = self.weights[target]
-        with self._refusing():
-            if self.scheme == OWN:
-                weight = gr.QTensor.from_state_dict(self._entries(pieces[0]))
-            elif any(piece.place.expert is not None for piece in pieces):
-                shards = [self._decode(*shard) for shard in self._shards(pieces, shape[0])]
-                weight = stacking.join_quantized(shards, target in self._interleaved)
+    def _kept(self, target: str, weight: gr.QTensor, dtype: torch.dtype) -> Weight:
+        if weight.format != EXPANDED:
+            return weight
+        odd = "blocks cross its rows" if self.scheme == "bitsandbytes" else "codes have zero points"
+        self.expanded[target] = f"no format holds it, since its {odd}"
+        return weight.parts["data"].to(dtype)
+
+    def _read_experts(
+        self, piece: Piece, each: list[dict[str, torch.Tensor]], dtype: Any
+    ) -> Weight:
+        target = piece.place.target
+        if self.scheme == "bitsandbytes":  # whose entries have no stacked form
+            weights = [self._kept(target, self._decode(piece, one), dtype) for one in each]
+            return stacking.stack_weights(weights)
+        entries = stacking.stack_entries(each)
+        scales = entries.pop(COLUMN_SCALE, None)
+        weight = self._decode(piece, entries)
+        if scales is None:
+            return self._kept(target, weight, dtype)
+        experts, _, k = weight.shape
+        gr.require(scales.shape == (experts, k), f"its {COLUMN_SCALE} is not {k} floats")
+        self.expanded[target] = f"each expert has a {COLUMN_SCALE}"
+        return weight.dequantize().mul_(scales[:, None]).to(dtype)
+
+    def _read(self, target: str, pieces: list[Piece], stock: torch.Tensor, turned: bool) -> Weight:
+        weight: Weight
+        if self.scheme == OWN:
+            weight = gr.QTensor.from_state_dict(self._entries(pieces[0]))
+        elif any(piece.place.expert is not None for piece in pieces):
+            shards = [self._read_experts(*s, stock.dtype) for s in self._shards(pieces, len(stock))]
+            weight = stacking.join(shards, target in self._interleaved)
+        else:
+            clear = not turned or self.scheme in _UNAMBIGUOUS
+            gr.require(clear, "the layer's weight is transposed, so its scales may run along N")
+            weight = self._decode(pieces[0], self._entries(pieces[0]))
+            if target in self._embeddings and "qweight" in pieces[0].keys:
+                self.expanded[target] = "its groups run across the tokens"
+                weight = weight.dequantize(stock.dtype).T.contiguous()
             else:
-                clear = not transposed or self.scheme in _UNAMBIGUOUS
-                gr.require(clear, "the layer's weight is transposed, so its scales may run along N")
-                weight = self._decode(pieces[0], self._entries(pieces[0]))
-            _require_shape(weight.shape, shape)
+                weight = self._kept(target, weight, stock.dtype)
+        _require_shape(weight.shape, stock.shape)
         return weight
 
-    def read_stack(self, target: str, stock: torch.Tensor, transposed: bool) -> torch.Tensor:
-        """One of `stacks`, in the shape and dtype of the `stock` parameter."""
+    def read(self, target: str, stock: torch.Tensor, transposed: bool) -> Weight:
+        """See `StoredWeights`."""
+        with self._refusing():
+            return self._read(target, self.weights[target], stock, transposed)
+
+    def read_dense(self, target: str, stock: torch.Tensor, transposed: bool) -> torch.Tensor:
+        """See `StoredWeights`."""
+        pieces = self.dense[target]
+        if target in self.expanded:
+            try:
+                weight = self._read(target, pieces, stock, transposed)
+            except gr.InvalidRequest as error:
+                raise gr.InvalidRequest(f"{target.removesuffix('.weight')}: {error}") from None
+            except gr.Unsupported as reason:
+                raise self.refusal(str(reason), target) from None
+            return stacking.values_of(weight).to(stock.dtype)
         with self._refusing(target):
-            shards = [
-                entries["values"] for _, entries in self._shards(self.stacks[target], len(stock))
-            ]
+            each = self._shards(pieces, len(stock))
+            shards = [stacking.stack_entries(entries)["values"] for _, entries in each]
             gr.require(all(shard.dim() == stock.dim() for shard in shards), "it is misshapen")
             stack = stacking.join_dense(shards, target in self._interleaved)
             stack = stack.mT if transposed and stack.dim() == 3 else stack
             _require_shape(stack.shape, stock.shape)
         return stack.to(stock.dtype).contiguous()
+
+    def act_quant(self, target: str, weight: gr.QTensor) -> str | None:
+        """See `StoredWeights`."""
+        if self._config is None:
+            return self._saved_act_quants.get(target)
+        piece = next(one for one in self.weights[target] if one.name in self._found)
+        try:
+            inputs = self._config.inputs(self._found[piece.name], weight.format, *piece.layer_names)
+        except gr.Unsupported as reason:
+            raise self.refusal(f"{reason}; name an act_quant, or leave it out") from None
+        if inputs.static and weight.input_scale is None:
+            raise self.refusal("its config says that its input's scale is static, and it has none")
+        return inputs.act_quant
 
 
 def _require_shape(stored: torch.Size, needed: torch.Size) -> None:

@@ -12,8 +12,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 import gemm_router as gr
 from gemm_router import kit
 from gemm_router_transformers.checkpoint import OWN
+from gemm_router_transformers.stored import AS_STORED, SavedInputs, StoredWeights
 
-VERSION = 1
+VERSION = 2  # which only a model with `SavedInputs` needs, so the others are saved as 1
 QUANTIZE_OPTIONS = ("group_size", "symmetric", "per")
 DENSE_FORMATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _OWN_OPTIONS = ("quantize", "skip", "act_quant", "head", "compile")
@@ -34,6 +35,8 @@ class GemmRouterConfig(QuantizationConfigMixin):  # type: ignore[misc]
     # another tool wrote it, since a built-in quantizer's name cannot be taken over.
     stored = False
     source: Mapping[str, Any] | None = None
+    opened: StoredWeights | None = None  # a kind of file that transformers is not shown
+    inputs = SavedInputs()
 
     def __init__(
         self,
@@ -55,16 +58,21 @@ class GemmRouterConfig(QuantizationConfigMixin):  # type: ignore[misc]
             raise gr.InvalidRequest(f"{', '.join(options)} needs quantize=")
         for name, value, known in (
             ("head", head, [*kit.FORMATS, *DENSE_FORMATS]),
-            ("act_quant", act_quant, list(kit.FORMATS)),
+            ("act_quant", act_quant, [*kit.FORMATS, AS_STORED]),
         ):
             if value is not None and value not in known:
                 raise gr.InvalidRequest(f"{name}={value!r} is not one of {', '.join(known)}")
-        self.quant_method, self.version = OWN, VERSION
+        self.quant_method = OWN
         self.quantize, self.options, self.skip = quantize, options, list(skip)
         self.act_quant, self.head, self.compile = act_quant, head, compile
         for quantizer in (self.quantizer(), self.head_quantizer()):
             if quantizer:  # bad options fail here, before the long part
                 quantizer(torch.zeros(1, 256, dtype=torch.float32, device="cpu"))
+
+    @property
+    def version(self) -> int:
+        """The earliest format that can hold it."""
+        return VERSION if any(self.inputs) or self.act_quant == AS_STORED else 1
 
     def quantizer(self) -> Quantizer | None:
         """What rounds a layer's weight, if anything does."""
@@ -87,6 +95,8 @@ class GemmRouterConfig(QuantizationConfigMixin):  # type: ignore[misc]
     def require_dense_source(self) -> None:
         """Refuse what has no meaning for a model that is not quantized yet."""
         _require_known(self.unknown)
+        if self.act_quant == AS_STORED:
+            raise gr.InvalidRequest(f"act_quant={AS_STORED!r} needs a quantized checkpoint")
         if self.act_quant is not None and not self.rounds:
             raise gr.InvalidRequest("act_quant needs quantize=, or a quantized checkpoint")
 
@@ -103,14 +113,30 @@ class GemmRouterConfig(QuantizationConfigMixin):  # type: ignore[misc]
             )
         known = {key: saved[key] for key in (*_OWN_OPTIONS, *QUANTIZE_OPTIONS) if key in saved}
         config = cls(**known)
-        config.unknown = sorted(saved.keys() - {*known, "quant_method", "version"})
+        config.inputs = _read_inputs(saved.get("rotation"), saved.get("act_quants", {}))
+        read = {*known, "quant_method", "version", "rotation", "act_quants"}
+        config.unknown = sorted(saved.keys() - read)
         return config
 
     def to_dict(self) -> dict[str, Any]:
-        """A converted model's has only the first three entries, which config.json holds."""
+        """A converted model's has only what `saved` gets, which config.json holds."""
         asked = {key: value for key in _OWN_OPTIONS if (value := getattr(self, key))}
-        saved = {"quant_method": OWN, "version": self.version, "act_quant": self.act_quant}
+        saved: dict[str, Any] = {
+            "quant_method": OWN,
+            "version": self.version,
+            "act_quant": self.act_quant,
+        }
+        if self.inputs.rotated:
+            saved["rotation"] = "hadamard"
+        if self.inputs.act_quants:
+            saved["act_quants"] = dict(self.inputs.act_quants)
         return saved | asked | dict(self.options)
+
+
+def _read_inputs(rotation: object, act_quants: object) -> SavedInputs:
+    if rotation not in (None, "hadamard") or not isinstance(act_quants, Mapping):
+        raise gr.InvalidRequest(f"{OWN} checkpoint: its rotation or its act_quants is damaged")
+    return SavedInputs(rotation is not None, act_quants)
 
 
 def _require_known(unknown: Collection[str]) -> None:

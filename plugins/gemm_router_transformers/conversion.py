@@ -11,12 +11,12 @@ from transformers import PreTrainedModel, pytorch_utils
 
 import gemm_router as gr
 from gemm_router import kit
-from gemm_router_transformers import embedding, layers, lora, recognition
+from gemm_router_transformers import devices, embedding, layers, lora, recognition
 from gemm_router_transformers.attention import route_attention
-from gemm_router_transformers.checkpoint import Checkpoint
 from gemm_router_transformers.config import DENSE_FORMATS, GemmRouterConfig
 from gemm_router_transformers.decoding import Decoder, require_compilable
 from gemm_router_transformers.report import Report
+from gemm_router_transformers.stored import AS_STORED, StoredWeights
 from gemm_router_transformers.streaming import DenseWeights
 from gemm_router_transformers.ties import tied_groups
 from gemm_router_transformers.usage import uses
@@ -49,7 +49,7 @@ class Conversion:
         self,
         model: Any,
         config: GemmRouterConfig,
-        checkpoint: Checkpoint | None = None,
+        checkpoint: StoredWeights | None = None,
         unread: DenseWeights | None = None,
     ) -> None:
         if config.compile:
@@ -73,6 +73,7 @@ class Conversion:
             set(_recorders(model)),
         )
         self._head = None if config.head is None else f"{_head(model)}.weight"
+        self.act_quants: dict[str, str] = {}  # of the weights that have one, with `AS_STORED`
         self._ahead: dict[str, nn.Module] = {}  # built with a layer that they are tied to
 
     def swaps(self, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -179,17 +180,39 @@ class Conversion:
             return None if self._is_stored(name) else "it chooses the experts"
         return None
 
+    def _read(
+        self, checkpoint: StoredWeights, key: str, stock: torch.Tensor, transposed: bool
+    ) -> layers.Weight:
+        weight = checkpoint.read(key, stock, transposed)
+        as_stored = self._act_quant == AS_STORED and isinstance(weight, gr.QTensor)
+        if as_stored and (act_quant := checkpoint.act_quant(key, weight)):
+            self.act_quants[key] = act_quant
+        return weight.to(devices.device_of(self._model, key))
+
+    def _act_quant_for(self, *keys: str) -> str | None:
+        """That of weights which have been read, and are to run in one call."""
+        if self._act_quant != AS_STORED:
+            return self._act_quant
+        first, *others = {self.act_quants.get(key) for key in keys}
+        gr.require(not others, "its weights differ in their act_quant")
+        return first
+
     def _weight(self, key: str, stock: torch.Tensor, transposed: bool) -> layers.Weight:
         """A parameter as `[..., N, K]`, in the format that it will run in."""
         dense = stock.detach().mT if transposed else stock.detach()
         if self._checkpoint and key in self._stored:
-            return self._checkpoint.read(key, dense.shape, transposed).to(self._model.device)
+            return self._read(self._checkpoint, key, dense, transposed)
         return self._quantize(dense) if self._quantize else dense.contiguous()
 
     def _routed(
-        self, weight: layers.Weight, bias: Any, activation: Any = None, kind: Any = gr.Linear
+        self,
+        keys: list[str],
+        weight: layers.Weight,
+        bias: Any,
+        activation: Any = None,
+        kind: Any = gr.Linear,
     ) -> Any:
-        quantized = {"act_quant": self._act_quant, "x_dtype": self._model.dtype}
+        quantized = {"act_quant": self._act_quant_for(*keys), "x_dtype": self._model.dtype}
         options = quantized if isinstance(weight, gr.QTensor) else {}
         return kind(weight, bias, activation=activation, **options)
 
@@ -202,7 +225,8 @@ class Conversion:
             self.report.plain[name] = reason
         else:
             weight = self._weight(f"{name}.weight", layer.weight, turned)
-            routed = self._routed(weight, layer.bias, kind=layers.Conv1D if turned else gr.Linear)
+            kind = layers.Conv1D if turned else gr.Linear
+            routed = self._routed([f"{name}.weight"], weight, layer.bias, kind=kind)
         self.report.linear.append(name)
         return routed
 
@@ -217,9 +241,9 @@ class Conversion:
     def _table_weight(self, keys: list[str], stock: torch.Tensor) -> layers.Weight:
         head = self._config.head if self._head in keys else None
         if self._checkpoint and (stored := [k for k in keys if k in self._checkpoint.weights]):
-            weight = self._checkpoint.read(stored[0], stock.shape, False).to(self._model.device)
-            if head not in (None, weight.format):
-                raise gr.InvalidRequest(f"head={head!r}: it is already stored as {weight.format}")
+            weight = self._read(self._checkpoint, stored[0], stock, False)
+            if head not in (None, held := getattr(weight, "format", "a type that is expanded")):
+                raise gr.InvalidRequest(f"head={head!r}: it is already stored as {held}")
             return weight
         if quantize := self._config.head_quantizer():
             return quantize(stock)
@@ -247,12 +271,13 @@ class Conversion:
         gr.require(len(outputs) < 2, f"{' and '.join(outputs)} are tied to each other")
         weight = self._table_weight(keys, module.weight)
         bias = next((layer.bias for layer in outputs.values()), None)
-        holder = self._routed(weight, bias) if outputs else None
+        stored = [key for key in keys if key in self.act_quants] or keys
+        holder = self._routed(stored, weight, bias) if outputs else None
         if holder is None or (embeddings and holder.weight.layout.panel_rows is None):
             # From any other layout, each look-up would wait for the device and unpack many rows.
             plain = functools.partial(gr.Linear, pack=False)
             holder = self._routed(
-                gr.QTensor.cat([holder.weight]) if holder else weight, bias, kind=plain
+                stored, gr.QTensor.cat([holder.weight]) if holder else weight, bias, kind=plain
             )
         self._ahead |= dict.fromkeys(outputs, holder)
         self._ahead |= {n: embedding.routed_embedding(m, holder) for n, m in embeddings.items()}
@@ -267,6 +292,8 @@ class Conversion:
             try:
                 self._require_linear(f"{name}.{child}", layer := getattr(module, child))
                 gr.require(type(layer) is nn.Linear, "it is not an nn.Linear")
+                scaled = self._checkpoint and f"{name}.{child}" in self._checkpoint.column_scales
+                gr.require(not scaled or child == output, "its input is scaled")
                 if plain := self._why_plain(f"{name}.{child}"):
                     raise gr.Unsupported(plain)
             except gr.Unsupported as reason:
@@ -282,11 +309,12 @@ class Conversion:
                     for child, layer in zip(inputs, first, strict=True)
                 ]
             )
+            self._act_quant_for(*(keys := [f"{name}.{child}.weight" for child in inputs]))
             down = self._linear(f"{name}.{output}", getattr(module, output))
         except gr.InvalidRequest as error:  # a layer's own fault is met again, under its name
             raise gr.Unsupported(str(error)) from None
         bias = None if first[0].bias is None else layers.join([one.bias.detach() for one in first])
-        gate_up = self._routed(weight, bias, glu, lora.Projection)
+        gate_up = self._routed(keys, weight, bias, glu, lora.Projection)
         fused = layers.GatedMLP(gate_up, down, inputs, output)
         self.report.linear[-1:-1] = [f"{name}.{child}" for child in inputs]
         self.report.fused.append(name)
@@ -294,24 +322,30 @@ class Conversion:
 
     def _experts(self, name: str, module: Any) -> nn.Module:
         self._require_wanted(name, module)
-        glu, layout = recognition.experts_glu(module), recognition.experts_layout(module)
+        activation, layout = (
+            recognition.experts_activation(module),
+            recognition.experts_layout(module),
+        )
         if layout is None:
             raise gr.Unsupported("it does not declare its layout")
         for part, parameter in module.named_parameters():
             self._require_ordinary(parameter)
             gr.require(f"{name}.{part}" not in self._tied, "its weights are tied")
+        parts = {"gate_up_proj" if layout.has_gate else "up_proj": activation, "down_proj": None}
         first, down = (
             self._routed(
+                [f"{name}.{part}"],
                 self._weight(f"{name}.{part}", getattr(module, part), layout.transposed),
                 getattr(module, f"{part}_bias") if layout.has_bias else None,
-                activation,
+                parts[part],
             )
-            for part, activation in (("gate_up_proj", glu), ("down_proj", None))
+            for part in parts
         )
         quantized = self._quantize is not None or self._is_stored(name)
+        act_quant = self._act_quant_for(*(f"{name}.{part}" for part in parts))
         self.report.experts.append(name)
         kind = layers.Llama4Experts if recognition.is_llama4_experts(module) else layers.Experts
-        return kind(first, down, layout.transposed, self._act_quant if quantized else None)
+        return kind(first, down, layout.transposed, act_quant if quantized else None)
 
     def finish(self, attention: bool) -> None:
         """The last step, once the replacements are in place. `attention` is to be routed too."""
@@ -323,4 +357,4 @@ class Conversion:
         if attention:
             route_attention(model)
         if self._config.compile:
-            Decoder(model, self._act_quant)
+            Decoder(model)

@@ -47,9 +47,9 @@ class Decoder:
     pass a cache or ask for beam search or an assistant. Those run as they would have.
     """
 
-    def __init__(self, model: Any, act_quant: str | None) -> None:
+    def __init__(self, model: Any) -> None:
         self._model, self._step = model, Step()
-        self._joints = find_joints(model, act_quant, self._step)
+        self._joints = find_joints(model, self._step)
         self._compiled: tuple[CompileConfig, Callable[..., Any]] | None = None
         for joint in self._joints:
             joint.refresh()

@@ -205,9 +205,10 @@ class Experts(_StandIn):
         self, first: gr.Linear, down: gr.Linear, transposed: bool, act_quant: str | None
     ) -> None:
         layers = {"gate_up_proj": first, "down_proj": down}
+        stock = {"gate_up_proj": "up_proj"} if isinstance(first.activation, str) else {}  # no gate
         super().__init__(
             {
-                f"{own}.{part}": [own + suffix]
+                f"{own}.{part}": [stock.get(own, own) + suffix]
                 for own, layer in layers.items()
                 for part, suffix in (("weight", ""), ("bias", "_bias"))
                 if getattr(layer, part) is not None

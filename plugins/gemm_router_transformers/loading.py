@@ -1,10 +1,9 @@
 """`load`: the one entry point."""
 
 import copy
-import json
+import functools
 import os
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,10 +12,13 @@ from transformers.utils import cached_file
 
 import gemm_router as gr
 from gemm_router_checkpoints.config import method_of
+from gemm_router_transformers import devices
 from gemm_router_transformers.checkpoint import OWN
 from gemm_router_transformers.config import QUANTIZE_OPTIONS, GemmRouterConfig
 from gemm_router_transformers.conversion import Conversion
-from gemm_router_transformers.quantizer import RouterQuantizer, may_spread
+from gemm_router_transformers.declaration import Find, as_dict, take_quantization
+from gemm_router_transformers.quantizer import RouterQuantizer
+from gemm_router_transformers.stored import AS_STORED
 
 _FILE_OPTIONS = (
     "cache_dir",
@@ -27,9 +29,17 @@ _FILE_OPTIONS = (
     "subfolder",
     "token",
 )
-_NOT_TAKEN = ("quantization_config", "gguf_file", "output_loading_info")
+_NOT_TAKEN = ("quantization_config", "output_loading_info")
 # Entries that only a quantized layer has.
-_MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "quant_state")
+_MARKS = (
+    "qweight",
+    "weight_packed",
+    "weight_scale",
+    "weight_scale_inv",
+    "quant_state",
+    "SCB",
+    "absmax",
+)
 
 
 def load(
@@ -53,13 +63,14 @@ def load(
             and returned; if this raises, it is as it was.
         quantize: A format for the weights of a model that is not quantized yet.
         skip: Names or shell patterns of layers to leave, or of any module above them.
-        act_quant: A format to round the input of each quantized layer to.
+        act_quant: A format to round the input of each quantized layer to. With `"checkpoint"`,
+            each layer has the one that the checkpoint's config gives it.
         head: The output layer's format. `"bf16"`, `"f16"` and `"f32"` only pack it. If it is tied
             to the embedding, it is held once, and the embedding reads its rows.
         compile: Whether `generate` decodes in a compiled graph, with a static cache.
         model_class: The class or auto class to load with, if not the one that the config names.
         **kwargs: `group_size`, `symmetric` and `per` go to `gr.quantize`, and the rest to
-            `from_pretrained`.
+            `from_pretrained`. With `gguf_file`, that file's weights stay quantized.
 
     Raises:
         InvalidRequest: An argument is wrong, or the checkpoint cannot be read as it is.
@@ -80,12 +91,17 @@ def load(
         return name_or_model
 
     name = os.fspath(name_or_model)
+    for option in _NOT_TAKEN:
+        if option in kwargs:
+            raise gr.InvalidRequest(f"load does not take {option}")
+    if kwargs.get("gguf_file") is not None:
+        return _load_gguf(name, wanted, model_class, kwargs)
     config, kwargs = _read_config(name, kwargs)
-    if (settings := _quantization(name, config, kwargs)) is not None:
+    if (settings := take_quantization(config, _finder(name, kwargs))) is not None:
         _describe_checkpoint(wanted, settings)
     else:
         wanted.require_dense_source()
-    if wanted.stored or (wanted.rounds and not may_spread(kwargs.get("device_map"))):
+    if wanted.stored or (wanted.rounds and not devices.offloads(kwargs.get("device_map"))):
         kwargs["quantization_config"] = wanted
     model, loaded = (model_class or _class_for(config)).from_pretrained(
         name, config=config, output_loading_info=True, **kwargs
@@ -138,17 +154,13 @@ def _require_dense(unread: Collection[str]) -> None:
             )
 
 
-def _as_dict(settings: Any) -> dict[str, Any]:
-    return dict(settings.to_dict() if hasattr(settings, "to_dict") else settings)
-
-
 def _require_convertible(model: Any, unused: Collection[str]) -> None:
     if unused:
         raise gr.InvalidRequest(f"{', '.join(unused)} has no use: the model is already loaded")
     if hasattr(model, "router_report"):
         raise gr.InvalidRequest("the model is already converted")
     if settings := getattr(model.config, "quantization_config", None):
-        scheme = method_of(_as_dict(settings))
+        scheme = method_of(as_dict(settings))
         held = (n for n, m in model.named_modules() if any(hasattr(m, mark) for mark in _MARKS))
         if scheme != OWN:
             raise gr.InvalidRequest(
@@ -159,9 +171,6 @@ def _require_convertible(model: Any, unused: Collection[str]) -> None:
 
 def _read_config(name: str, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model's config, and the arguments that are left for `from_pretrained`."""
-    for option in _NOT_TAKEN:
-        if option in kwargs:
-            raise gr.InvalidRequest(f"load does not take {option}")
     config = kwargs.pop("config", None)
     if isinstance(config, transformers.PreTrainedConfig):
         return copy.deepcopy(config), kwargs
@@ -173,28 +182,50 @@ def _read_config(name: str, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]
     return config, rest | both | dtypes
 
 
-def _quantization(name: str, config: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """The checkpoint's `quantization_config`, which is taken out of `config`."""
-    found = None
-    for holder in (config.get_text_config(decoder=True), config):
-        found = vars(holder).pop("quantization_config", None) or found
-    if found is not None:
-        return _as_dict(found)
-    # ModelOpt's earlier releases say so only in a file of their own.
+def _finder(name: str, kwargs: dict[str, Any]) -> Find:
     where = {key: kwargs[key] for key in _FILE_OPTIONS if key in kwargs}
-    marker = cached_file(
+    return functools.partial(
+        cached_file,
         name,
-        "hf_quant_config.json",
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
         **where,
     )
-    if marker is None:
-        return None
+
+
+def _load_gguf(
+    name: str, wanted: GemmRouterConfig, model_class: Any, kwargs: dict[str, Any]
+) -> Any:
     try:
-        return dict(json.loads(Path(marker).read_bytes()), quant_method="modelopt")
-    except (TypeError, ValueError) as error:
-        raise gr.InvalidRequest(f"{marker} is damaged: {error}") from None
+        from gemm_router_transformers.gguf.checkpoint import GgufCheckpoint
+    except ModuleNotFoundError as error:
+        raise gr.InvalidRequest(f"gguf_file needs the package {error.name}; install it") from None
+    _describe_checkpoint(wanted, {"quant_method": "gguf"})
+    where = {key: kwargs.pop(key) for key in _FILE_OPTIONS if key in kwargs}
+    wanted.opened = opened = GgufCheckpoint(
+        os.fspath(kwargs.pop("gguf_file")),
+        lambda file: file if os.path.isfile(file) else cached_file(name, file, **where),
+    )
+    dtypes = [kwargs.pop(key, None) for key in ("dtype", "torch_dtype")]
+    dtype = next((one for one in dtypes if one not in (None, "auto")), opened.dtype)
+    config = kwargs.pop("config", None)
+    if config is None:
+        kind = transformers.CONFIG_MAPPING[opened.config["model_type"]]
+        config, kwargs = kind.from_dict(dict(opened.config), return_unused_kwargs=True, **kwargs)
+    elif not isinstance(config, transformers.PreTrainedConfig):
+        raise gr.InvalidRequest(f"with gguf_file, config={config!r} must be a config object")
+    if not (
+        isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)
+    ):
+        model_class = (model_class or transformers.AutoModelForCausalLM)._model_mapping[
+            type(config)
+        ]
+    state = opened.state_for_loader()
+    model = model_class.from_pretrained(
+        None, config=config, state_dict=state, dtype=dtype, quantization_config=wanted, **kwargs
+    )
+    model.name_or_path = model.config.name_or_path = name
+    return model
 
 
 def _describe_checkpoint(wanted: GemmRouterConfig, settings: dict[str, Any]) -> None:
@@ -205,7 +236,9 @@ def _describe_checkpoint(wanted: GemmRouterConfig, settings: dict[str, Any]) -> 
         )
     if scheme == OWN:
         saved = GemmRouterConfig.from_dict(settings)
-        wanted.act_quant, wanted.unknown = wanted.act_quant or saved.act_quant, saved.unknown
+        wanted.unknown, wanted.inputs = saved.unknown, saved.inputs
+        if wanted.act_quant in (None, AS_STORED):
+            wanted.act_quant = saved.act_quant
     else:
         wanted.source = settings
 

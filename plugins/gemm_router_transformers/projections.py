@@ -135,12 +135,15 @@ class JointLayer(gr.Linear):
         return self
 
 
-def find_joints(model: nn.Module, act_quant: str | None, step: Step) -> list[Joint]:
+def find_joints(model: nn.Module, step: Step) -> list[Joint]:
     """Make a `Joint` of the projections in each causal attention module."""
     joints = []
     for module in model.modules():
         layers: list[Any] = [module._modules.get(name) for name in _NAMES]
         if getattr(module, "is_causal", False) and all(type(one) is gr.Linear for one in layers):
+            act_quant, *others = {layer._options.act_quant for layer in layers}
+            if others or any(layer._forward_pre_hooks for layer in layers):
+                continue  # a checkpoint gives each its own input
             joints.append(Joint(layers, act_quant, step))
             for place, layer in enumerate(layers):
                 layer.__class__, layer._joint, layer._place = JointLayer, joints[-1], place

@@ -21,6 +21,7 @@ _GLUS: dict[type, GLU] = {
     activations.NewGELUActivation: gr.GeGLU("tanh"),
     activations.AccurateGELUActivation: gr.GeGLU("tanh"),
 }
+_RELUS: dict[type, str] = {nn.ReLU: "relu", activations.ReLUSquaredActivation: "relu2"}
 _CLAMPED_GATE = ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate")
 _LLAMA4 = ("transformers.models.llama4.modeling_llama4", "Llama4TextExperts")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -37,6 +38,13 @@ def _glu(activation: Any) -> GLU:
     gr.require(type(activation) in _GLUS, f"its activation is {name}, which no epilogue has")
     require_unhooked(activation)
     return _GLUS[type(activation)]
+
+
+def _pointwise(activation: Any) -> str:
+    if type(activation) in _RELUS:
+        require_unhooked(activation)
+        return _RELUS[type(activation)]
+    return {gr.SwiGLU(): "silu", gr.GeGLU(): "gelu"}.get(_glu(activation), "gelu_tanh")
 
 
 class _Term:
@@ -131,6 +139,7 @@ class ExpertsLayout(NamedTuple):
     transposed: bool  # as `[E, K, N]`
     interleaved: bool  # with gate and up in alternate columns
     has_bias: bool
+    has_gate: bool = True
 
 
 def experts_layout(module: Any) -> ExpertsLayout | None:
@@ -138,11 +147,12 @@ def experts_layout(module: Any) -> ExpertsLayout | None:
     if is_llama4_experts(module):
         return ExpertsLayout(transposed=True, interleaved=False, has_bias=False)
     if hasattr(module, "is_concatenated"):
-        return ExpertsLayout(module.is_transposed, not module.is_concatenated, module.has_bias)
+        interleaved = module.has_gate and not module.is_concatenated
+        return ExpertsLayout(module.is_transposed, interleaved, module.has_bias, module.has_gate)
     return None
 
 
-def experts_glu(module: Any) -> GLU:
+def experts_activation(module: Any) -> GLU | str:
     """The activation of Llama 4's experts, or of those that use transformers' interface."""
     if is_llama4_experts(module):
         require_unhooked(module)
@@ -150,12 +160,13 @@ def experts_glu(module: Any) -> GLU:
     declared = type(module).forward.__code__.co_filename == moe.__file__
     gr.require(declared, "it does not use transformers' experts interface")
     require_unhooked(module)
-    gr.require(module.has_gate, "its experts have no gate")
     gr.require(not module.has_post_expert_norm, "it has a norm after each expert")
     gr.require(not module._is_expert_parallel, "its experts are spread over ranks")
-    known = {"gate_up_proj", "down_proj"}
+    known = {"gate_up_proj" if module.has_gate else "up_proj", "down_proj"}
     known |= {f"{name}_bias" for name in known if module.has_bias}
     gr.require(set(module.state_dict()) <= known, "it holds more than weights and biases")
+    if not module.has_gate:
+        return _pointwise(module.act_fn)
     gate = getattr(module._apply_gate, "__func__", module._apply_gate)
     if (gate.__module__, gate.__qualname__) == _CLAMPED_GATE:
         return gr.ClampedSwiGLU(module.alpha, module.limit, layout="interleaved")

@@ -16,6 +16,7 @@ class Report:
         unfused: Gated MLPs whose layers are still called one by one, and why.
         left: Linear and expert layers that are not routed, and why.
         embeddings: Embeddings that read their rows from a `QTensor`.
+        expanded: Weights that the checkpoint stores quantized and that are now floats, and why.
     """
 
     linear: list[str] = field(default_factory=list)
@@ -25,6 +26,7 @@ class Report:
     unfused: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     embeddings: list[str] = field(default_factory=list)
+    expanded: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(vars(Report()) | state)  # an earlier release's pickle has fewer fields
@@ -35,7 +37,7 @@ class Report:
             f"expert layers routed: {len(self.experts)}, layers left: {len(self.left)}"
         ]
         kinds = {"plain weight": self.plain, "not fused": self.unfused, "left": self.left}
-        for kind, reasons in kinds.items():
+        for kind, reasons in (kinds | {"expanded": self.expanded}).items():
             alike = collections.defaultdict(list)
             for name, reason in reasons.items():
                 alike[reason].append(name)

@@ -1,12 +1,14 @@
 """Joins experts that are stored one by one into the stacks that a stock layer holds."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 import gemm_router as gr
 
 _BLOCK_ROWS = 128
+Weight = torch.Tensor | gr.QTensor
 
 
 def stack_entries(each: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
@@ -15,6 +17,21 @@ def stack_entries(each: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor
     gr.require(all(form == forms[0] for form in forms), "its experts are not all stored alike")
     stacks = {name: torch.stack([entries.pop(name) for entries in each]) for name in forms[0]}
     return {name: t.flatten() if t.numel() == len(each) else t for name, t in stacks.items()}
+
+
+def stack_weights(each: Sequence[Weight]) -> Weight:
+    """The same for experts that were read one by one."""
+    quantized = [dict(weight.parts) for weight in each if isinstance(weight, gr.QTensor)]
+    formats = {weight.format for weight in each if isinstance(weight, gr.QTensor)}
+    if len(quantized) < len(each) or len(formats) > 1:
+        return stack_entries([{"values": values_of(weight)} for weight in each])["values"]
+    parts: dict[str, Any] = stack_entries(quantized)
+    return gr.QTensor.from_parts(formats.pop(), **parts)
+
+
+def values_of(weight: Weight) -> torch.Tensor:
+    """As a dense tensor."""
+    return weight.dequantize() if isinstance(weight, gr.QTensor) else weight
 
 
 def _interleaved(halves: torch.Tensor) -> torch.Tensor:
@@ -28,12 +45,16 @@ def join_dense(shards: Sequence[torch.Tensor], interleave: bool) -> torch.Tensor
     return torch.stack(list(shards), 2).flatten(1, 2) if interleave else torch.cat(list(shards), 1)
 
 
-def join_quantized(shards: Sequence[gr.QTensor], interleave: bool) -> gr.QTensor:
-    """The same for quantized stacks. Every weight keeps its exact value."""
+def join(shards: Sequence[Weight], interleave: bool) -> Weight:
+    """The same for stacks that may be quantized. Every weight keeps its exact value."""
     if len(shards) == 1:
         return shards[0]
+    quantized = [shard for shard in shards if isinstance(shard, gr.QTensor)]
+    if len(quantized) < len(shards):
+        dtype = next(shard.dtype for shard in shards if not isinstance(shard, gr.QTensor))
+        return join_dense([values_of(shard).to(dtype) for shard in shards], interleave)
     gr.require(len({shard.shape for shard in shards}) == 1, "its gate and up differ in shape")
-    whole = gr.QTensor.cat(list(shards))
+    whole = gr.QTensor.cat(quantized)
     if not interleave:
         return whole
     n, parts = whole.shape[1], dict(whole.parts)

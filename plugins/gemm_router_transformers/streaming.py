@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import nn
 from transformers import core_model_loading as loader
 
 import gemm_router as gr
-from gemm_router_transformers import recognition
+from gemm_router_transformers import devices, recognition
+from gemm_router_transformers.files import open_tensors
 
 _DENSE = ("F64", "F32", "F16", "BF16")
 
@@ -42,12 +42,9 @@ class DenseWeights:
     """
 
     def __init__(self, model: Any, files: Sequence[str], transforms: Sequence[Any]) -> None:
-        self._model, self._files = model, dict[str, Any]()
+        self._model, self._files = model, open_tensors(files)
         self._renamings = [t for t in transforms if isinstance(t, loader.WeightRenaming)]
         self._converters = [t for t in transforms if isinstance(t, loader.WeightConverter)]
-        for file in files:
-            opened: Any = safe_open(file, framework="pt", backend="pread")
-            self._files |= dict.fromkeys(opened.keys(), opened)
         state, sources = model.state_dict(), collections.defaultdict(list)
         for key in sorted(self._files, key=loader.dot_natural_key):
             target, pattern = self._rename(key, state)
@@ -66,6 +63,11 @@ class DenseWeights:
         ours = {f"^{re.escape(key)}$" for key in unread}
         model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), *ours}
         self._dtypes = model._get_dtype_plan(model.config.dtype)
+
+    def hidden(self) -> dict[str, torch.Tensor]:
+        """The empty weights that it has yet to read."""
+        owners = {target: target.rpartition(".") for target in self._pending}
+        return {t: vars(self._model.get_submodule(o))[name] for t, (o, _, name) in owners.items()}
 
     def _rename(self, key: str, state: dict[str, Any]) -> tuple[str, str | None]:
         prefix = self._model.base_model_prefix
@@ -109,7 +111,7 @@ class DenseWeights:
     def _restore(self, target: str) -> None:
         owner, _, name = target.rpartition(".")
         module = self._model.get_submodule(owner)
-        value = self._read(target, vars(module)[name]).to(self._model.device)
+        value = self._read(target, vars(module)[name]).to(devices.device_of(self._model, target))
         del vars(module)[name]
         module._parameters[name] = nn.Parameter(value)
 

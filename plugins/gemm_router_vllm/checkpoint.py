@@ -88,8 +88,7 @@ class Checkpoint:
         """None for a dense layer."""
         if not self.config:
             return None
-        if self.quantization.obstacle:
-            raise gr.Unsupported(self.quantization.obstacle)
+        schemes.require_served(self.quantization)
         parent = name.removesuffix(name.rpartition(".")[2])
         found = {part: self._scheme(parent + part, name) for part in self.projections(name, merged)}
         gr.require(len(set(found.values())) == 1, f"{', '.join(found)} have different schemes")

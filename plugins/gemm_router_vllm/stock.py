@@ -45,7 +45,8 @@ def _own_method(config: dict[str, Any], model: Any) -> str:
 def _is_misread_by_vllm(config: QuantizationConfig) -> bool:
     """Its readers of these three schemes skip keys that they do not know, such as `rotation`."""
     inverse = config.values.get("weight_scale_semantics")
-    return config.method in ("gptq", "awq", "fp8") and bool(config.obstacle or inverse)
+    odd = config.obstacle or config.rotated or inverse
+    return config.method in ("gptq", "awq", "fp8") and bool(odd)
 
 
 def quantization_for(config: dict[str, Any], model: Any) -> str:

@@ -112,6 +112,25 @@ def test_a_guessed_group_size_warns_only_where_it_is_in_doubt():
         guessed(384)
 
 
+@pytest.mark.parametrize(("scheme", "short_by"), [("gptq", 1), ("gptq_v2", 0)])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_gptq_at_8_bits(scheme, short_by, symmetric):
+    def bytes_as_words(rows):
+        return words(torch.stack([rows & 15, rows >> 4], -1).flatten(1))
+
+    g_idx, codes, scales = torch.randperm(96) // 32, torch.randint(256, (96, 16)), torch.rand(3, 16)
+    zeros = torch.full((3, 16), 128) if symmetric else torch.randint(1, 256, (3, 16))
+    entries = {"qweight": bytes_as_words(codes.T).T, "qzeros": bytes_as_words(zeros - short_by)}
+    q = read(entries | {"scales": scales, "g_idx": g_idx}, scheme)
+    assert q.format == ("int8" if symmetric else "f32")
+    assert torch.equal(q.dequantize(), ((codes - zeros[g_idx]) * scales[g_idx]).T)
+
+
+def test_transformers_calls_fp8s_input_scale_activation_scale():
+    q = read(LAYERS["fp8"]() | {"activation_scale": torch.tensor(0.25)}, "fp8")
+    assert q.input_scale == 0.25
+
+
 def test_awq():
     codes, zeros, scales, values = integer_layer(torch.arange(256) // 64)
     order = [0, 2, 4, 6, 1, 3, 5, 7]

@@ -68,6 +68,7 @@ def test_the_installed_writers_have_no_key_that_is_unknown():
         transformers.AwqConfig().to_dict(),
         transformers.FineGrainedFP8Config().to_dict(),
         transformers.Mxfp4Config().to_dict(),
+        transformers.BitsAndBytesConfig(load_in_4bit=True).to_dict(),
     ):
         ours = QuantizationConfig(json.loads(json.dumps(config)))
         assert (ours.unknown, ours.obstacle) == ([], None) and ours.candidates("layer")
@@ -94,7 +95,7 @@ def test_an_unknown_key_is_found_at_any_depth():
 @pytest.mark.parametrize(
     ("config", "text"),
     [
-        (GPTQ | {"rotation": "random"}, "rotation='random'"),
+        (GPTQ | {"rotation": "learned"}, "rotation='learned'"),
         (GPTQ | {"dynamic": {"+:x": {"adapter": {"rank": 8}}}}, "a dynamic.adapter"),
         (GPTQ | {"pack_dtype": "int16"}, "not packed in int32"),
         (GPTQ | {"dynamic": ["x"]}, "dynamic is ['x'], not a mapping"),

@@ -28,9 +28,9 @@ def held(model):
     return {w.format for w in weights if isinstance(w, gr.QTensor)} - {"f32"}
 
 
-def compress(model, preset, folder):
+def compress(model, preset, folder, **others):
     """Calibrate by the weights' ranges, save, and return what compressed-tensors reads back."""
-    config = QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    config = QuantizationConfig(config_groups={preset: ["Linear"]} | others, ignore=["lm_head"])
     apply_quantization_config(model, config)
     for layer in model.modules():
         if scheme := getattr(layer, "quantization_scheme", None):
@@ -75,6 +75,24 @@ def test_what_compressed_tensors_writes(preset, format, tmp_path):
         assert (logits(model) - want).norm() < 2**-6 * want.norm()
     else:
         assert_alike(model, reference)
+
+
+@pytest.mark.slow
+def test_each_layer_rounds_its_input_as_compressed_tensors_says(tmp_path):
+    reference = tiny("llama", num_hidden_layers=1)
+    targets = {"W4A16": ["Embedding", "re:.*up_proj"], "W8A16": ["re:.*o_proj"]}
+    state = compress(copy.deepcopy(reference), "W8A8", tmp_path, **targets)
+    reference.load_state_dict({key: state[key] for key in reference.state_dict()})
+    for name, layer in reference.named_modules():
+        if name.endswith(("q_proj", "k_proj", "v_proj", "gate_proj", "down_proj")):
+            layer.register_forward_pre_hook(lambda _, x: gr.quantize(*x, "int8").dequantize())
+    model = load(tmp_path, act_quant="checkpoint")
+    assert model.router_report.embeddings == ["model.embed_tokens"]
+    want = logits(reference)
+    # A value that falls on the other side of a rounding moves its whole row.
+    assert (logits(model) - want).norm() < (logits(load(tmp_path)) - want).norm() / 4
+    model.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits(load(tmp_path / "again")), logits(model))
 
 
 def gptq(n, k, short_by=1, act_order=False):
@@ -170,6 +188,7 @@ GPTQ = {"quant_method": "gptq", "bits": 4}
         ("qwen2_moe", packed, {"quant_method": "compressed-tensors"}, "int4"),
         ("mixtral", lambda n, k: fp8(n, k, False), {"quant_method": "fp8"}, "fp8"),
         ("mixtral", modelopt, {"quant_method": "modelopt"}, "nvfp4"),
+        ("nemotron_h", modelopt, {"quant_method": "modelopt"}, "nvfp4"),  # its experts have no gate
     ],
 )
 def test_a_scheme_loads_unexpanded_and_saves(family, layer, settings, format, tmp_path):
@@ -204,6 +223,49 @@ def test_modelopt_with_its_config_in_a_file_of_its_own(tmp_path):
     assert_alike(load(tmp_path), reference)
 
 
+def replace_weight(folder, key, entries):
+    def change(state):
+        del state[f"{key}.weight"]
+        state |= {f"{key}.{name}": t for name, t in entries.items()}
+
+    rewrite(folder, change)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "target"),
+    [
+        ("mixtral", "model.layers.0.block_sparse_moe.gate", "model.layers.0.mlp.gate.weight"),
+        ("llama", "model.embed_tokens", "model.embed_tokens.weight"),
+    ],
+)
+def test_a_router_and_gptqs_embedding_are_expanded(family, key, target, tmp_path):
+    reference = write(family, tmp_path, gptq, **GPTQ)
+    weight = reference.get_parameter(target)
+    if family == "llama":  # GPTQModel stores it as a layer whose input is the token
+        entries, values = gptq(*weight.T.shape)
+        weight.data = values.T
+    else:
+        entries, values = gptq(8, 128)
+        entries |= {name: entries[name][:, :4] for name in ("qweight", "scales")}
+        weight.data = values[:4]
+    replace_weight(tmp_path, key, entries)
+    model = load(tmp_path)
+    assert list(model.router_report.expanded) == [target]
+    assert_alike(model, reference)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_pre_quant_scale_on_every_layer(family, tmp_path):
+    def scaled(n, k):
+        (entries, values), scale = modelopt(n, k), torch.rand(k) + 0.5
+        return entries | {"pre_quant_scale": scale}, values * scale
+
+    reference = write(family, tmp_path, scaled, quant_method="modelopt")
+    model = load(tmp_path)
+    assert len(model.router_report.expanded) == 4 * (family == "mixtral")
+    assert_alike(model, reference)
+
+
 def test_gpt_oss_in_mxfp4(tmp_path):
     reference = tiny("gpt_oss")
     reference.save_pretrained(tmp_path)
@@ -232,7 +294,7 @@ def folder(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "text"),
     [
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes checkpoint: the schemes that it reads"),
+        ({"quant_method": "hqq"}, "hqq checkpoint: the schemes that it reads"),
         (GPTQ | {"bits": 3}, "gptq checkpoint: its weights have 3 bits"),
         (GPTQ | {"bits": "4"}, "gptq checkpoint: its weights have '4' bits"),
         ({"bits": 4}, "unnamed checkpoint: the schemes that it reads"),
@@ -259,7 +321,7 @@ def test_an_unsupported_scheme_is_refused_with_a_layer(folder, settings, text):
 @pytest.mark.parametrize(
     ("entries", "name", "text"),
     [
-        ({f"{LAYER}.pre_quant_scale": torch.ones(256)}, LAYER, "'pre_quant_scale' is unknown"),
+        ({f"{LAYER}.smooth_scale": torch.ones(256)}, LAYER, "'smooth_scale' is unknown"),
         ({f"{LAYER}.weight_scale": None}, LAYER, "'weight_scale' is missing"),
         ({f"{LAYER}.{k}": t for k, t in modelopt(64, 256)[0].items()}, LAYER, r"holds \[64, 256\]"),
         (

@@ -71,7 +71,7 @@ def test_an_unused_tensor_and_an_unknown_key_get_warnings(folder, written):
 @pytest.mark.parametrize(
     ("changes", "text"),
     [
-        ({"rotation": "hadamard"}, "rotation='hadamard'"),
+        ({"rotation": "learned"}, "rotation='learned'"),
         ({"sym": True}, "says symmetric, and its zero points span 6 to 9"),
         ({"group_size": 64}, "each 1 by 64 weights a scale"),
     ],

@@ -13,6 +13,7 @@ from tests.plugins.transformers.test_transformers_checkpoints import (
     rewrite,
 )
 from tests.plugins.transformers.tiny_models import assert_alike, logits, tiny
+from tests.quant.test_bitsandbytes import four_bit
 
 FP8 = {"quant_method": "fp8"}
 
@@ -101,3 +102,13 @@ def test_a_missing_part_is_refused(dropped, text, tmp_path):
     rewrite(tmp_path, drop)
     with pytest.raises(gr.InvalidRequest, match=rf"^model\.layers\.0\.mlp\.experts.*{text}"):
         load(tmp_path)
+
+
+def test_bitsandbytes_experts_are_stacked(tmp_path):
+    def nf4(n, k):
+        return four_bit(n, k, compress_statistics=True)
+
+    reference = split("granitemoe", tmp_path, nf4, {"quant_method": "bitsandbytes"})
+    model = load(tmp_path)
+    assert model.model.layers[0].block_sparse_moe.experts.down_proj.weight.format == "nf4"
+    assert_alike(model, reference)

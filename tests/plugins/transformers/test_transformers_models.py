@@ -92,7 +92,7 @@ def test_the_saved_format_is_versioned(tmp_path):
     saved = {"quant_method": "gemm_router", "version": 1, "act_quant": "int8"}
     assert config["quantization_config"] == saved
     assert torch.equal(logits(load(tmp_path)), logits(model))
-    for version, text in ((2, "version 2.*upgrade"), ("1", "damaged")):
+    for version, text in ((3, "version 3.*upgrade"), ("1", "damaged")):
         config["quantization_config"]["version"] = version
         (tmp_path / "config.json").write_text(json.dumps(config))
         for read in (load, transformers.AutoModelForCausalLM.from_pretrained):

@@ -36,6 +36,16 @@ FAMILIES = {
     "granitemoe": ("GraniteMoeForCausalLM", _EXPERTS),
     "gpt_oss": ("GptOssForCausalLM", _EXPERTS | {"head_dim": 32, "intermediate_size": 96}),
     "llama4": ("Llama4ForCausalLM", _EXPERTS | {"head_dim": 32, "intermediate_size_mlp": 128}),
+    "nemotron_h": (
+        "NemotronHForCausalLM",
+        {
+            "layers_block_type": ["attention", "moe"],
+            "head_dim": 32,
+            "n_routed_experts": 4,
+            "moe_intermediate_size": 64,
+            "moe_shared_expert_intermediate_size": 64,
+        },
+    ),
     "gemma4": (
         "Gemma4ForCausalLM",
         {

@@ -80,6 +80,10 @@ def test_keywords_are_read_in_any_letter_case():
     assert scheme_of(FP8 | {"activation_scheme": "STATIC"}).input_scale
 
 
+def test_e4m3_may_go_by_torchs_name():
+    assert scheme_of(FP8 | {"fmt": "float8_e4m3fn"}) == scheme_of(FP8 | {"fmt": "e4m3"})
+
+
 def test_a_listed_name_fits_whole_parts_only():
     config = AWQ | {"modules_to_not_convert": ["gate", "layers.1"]}
     assert scheme_of(config, "layers.10.gate_proj") and not scheme_of(config, "layers.10.gate")
@@ -107,6 +111,10 @@ def test_the_tensors_names_outrank_the_config_and_follow_a_rename():
     ("config", "problem"),
     [
         ({"quant_method": "hqq"}, "the schemes that it reads are"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "reads are gptq, .*, fp8$"),
+        (GPTQ | {"quant_method": "auto-round"}, "the schemes that it reads are"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation='hadamard'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ is not one of"),
         (GPTQ | {"bits": 8}, "8 bits, not 4"),
         (GPTQ | {"bits": "4"}, "'4' bits, not 4"),
         (GPTQ | {"dynamic": {"-:*.up": {}}}, "no regular expression"),
