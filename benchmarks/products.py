@@ -38,6 +38,8 @@ ENCODER_SHAPES = {
     "BERT-base up": (3072, 768),
 }
 ENCODER_ROWS = (1, 4, 16, 64, 256, 1024, 4096)
+# From this M on, a peer that takes so many times as long as another is dropped, or it takes minutes.
+_MANY_ROWS, _HOPELESS = 64, 4
 
 
 class Race(NamedTuple):
@@ -152,6 +154,9 @@ def measure(
             for name, t in race(calls, gr.probe("cpu"), rounds).items()
         }
         mine = times.pop("ours")
+        for name, t in times.items():
+            if m >= _MANY_ROWS and t > _HOPELESS * min(times.values()):
+                del field[name]
         cells.append(Cell(mine, min(times.values()) / mine, 2 * m * n * k, field["ours"].nbytes))
     return cells
 
