@@ -177,7 +177,7 @@ def test_a_few_tokens_in_groups_of_32(isa, dtype, symmetric):
 
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("group", [32, 128, 1037])
-@pytest.mark.parametrize("m", [1, 7, 13, MANY_ROWS])
+@pytest.mark.parametrize("m", [1, 7, 17, MANY_ROWS])
 def test_int8_by_int8_is_exact_at_the_ends_of_both_ranges(isa, group, m):
     """Pairs of such products overflow 16 bits. The sums stay within float32's integers."""
     x, codes = torch.randint(-127, 128, (m, 1037)), torch.randint(-128, 128, (47, 1037))

@@ -18,6 +18,8 @@ struct Int8ByInt8 : Decoder {
   static constexpr int kWords = 2, kXStats = 3, kTileRows = kTuning.int8_by_int8_tile_rows;
   static constexpr bool kScaled = true;
   static constexpr bool kWinograd = false;
+  static constexpr int kSumShift = 0;          // a sum is too large by this many bits
+  static constexpr int kMostSteps = kNoLimit;  // that one sum can hold
 };
 
 template <class D>
@@ -42,6 +44,16 @@ struct Int8Dot : Int8ByInt8 {
   static GEMM_INLINE I dot(U weight, U x, I sum) { return dot_int16(weight, x, sum); }
   static GEMM_INLINE void store_x(void* to, I codes) { store_i16(to, codes, Int8ToInt16::kOrder); }
   static GEMM_INLINE F x_excess(F) { return F{}; }
+};
+
+// Leaves each code in the high byte, which saves two shifts of three.
+struct Int8DotOfHighBytes : Int8Dot {
+  static constexpr int kSumShift = 8, kMostSteps = 64;
+  static_assert((128LL * 127 << kSumShift) * kMostSteps * kKStep < 1LL << 31);
+  static GEMM_INLINE U operand(const char* words, int op) {
+    const U16 word = load<U16>(words + op / 2 * kWordPitch);
+    return (U)(op % 2 ? word & 0xff00 : word << 8);
+  }
 };
 
 // Winograd's inner product (1968) trades half of the multiplications for additions, which more of

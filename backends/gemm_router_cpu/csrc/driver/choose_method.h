@@ -148,7 +148,7 @@ const Method* int8_by_int8(const Params& p, const MBlock& block) {
 #if defined(GEMM_HAS_BYTE_DOT)
   return &kMethod<Tiled<Int8Dot>>;
 #elif defined(GEMM_HAS_INT16_DOT)
-  return block.rows <= kTuning.int8_by_int8_direct_rows ? &kMethod<Tiled<Int8Dot>>
+  return block.rows <= kTuning.int8_by_int8_direct_rows ? &kMethod<Tiled<Int8DotOfHighBytes>>
                                                         : &kMethod<Tiled<Int8Winograd, Int8Dot>>;
 #else
   return nullptr;

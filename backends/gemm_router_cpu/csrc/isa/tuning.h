@@ -83,7 +83,7 @@ struct Tuning {
   } int8 = {{16, 16}};
 
   // For an INT8 weight with act_quant="int8". GEMM_HAS_BYTE_DOT never predecodes.
-  int int8_by_int8_direct_rows = 8, int8_by_int8_tile_rows = 4;
+  int int8_by_int8_direct_rows = 16, int8_by_int8_tile_rows = 4;
 
   // This part is empty without GEMM_HAS_BF16_DOT.
   struct Bf16 {

@@ -103,7 +103,8 @@ struct Tiled {
 
       // Bring the k-block and its scales into the form that the microkernel reads.
       KBlock block = {nullptr, 0, now.steps, group, buffers.scales, buffers.zeros};
-      if (kIsInt8ByInt8<D> && !p.group_size) block.group_steps = now.steps;
+      if constexpr (kIsInt8ByInt8<D>)
+        if (!p.group_size) block.group_steps = std::min(now.steps, D::kMostSteps);
       if constexpr (Stored::kScaled) {
         if (!p.act_order) {
           scales.prefetch_groups(next.column, next.step >> shift,

@@ -9,7 +9,7 @@
 GEMM_ISA_BEGIN
 
 // Computes sums[r][c] += dot(x[r], block[c]) for R rows, with an Int8ByInt8 decoder. If the weight
-// has one scale for each row, the whole k-block is one of `block`'s groups, and several of x's.
+// has one scale for each row, each of `block`'s groups spans several of x's.
 template <class D, int R>
 __attribute__((noinline)) void int8_microkernel(const KBlock& block, const std::uint32_t* x,
                                                 const float* x_stats, float* sums, Index pitch,
@@ -21,7 +21,7 @@ __attribute__((noinline)) void int8_microkernel(const KBlock& block, const std::
   const int group = block.group_steps;
 
   for (int left = block.steps; left > 0;
-       left -= group, scales += kTileColumns, column_excess += kTileColumns, x_stats += kStats) {
+       left -= group, scales += kTileColumns, column_excess += kTileColumns) {
     int steps = std::min(left, group);
     const float* last_stats = x_stats + unsigned(steps - 1) / kAlignSteps * kStats;
     I sum[R][V];
@@ -65,9 +65,11 @@ __attribute__((noinline)) void int8_microkernel(const KBlock& block, const std::
     for (int r = 0; r < R; ++r, to = opaque(to + pitch)) {
       GEMM_UNROLL
       for (int v = 0; v < V; ++v)
-        store(to + v * kLanes, fma(to_float((U)sum[r][v]) * load<F>(scales + v * kLanes),
-                                   splat(x_stats[r]), load<F>(to + v * kLanes)));
+        store(to + v * kLanes,
+              fma(to_float((U)(sum[r][v] >> D::kSumShift)) * load<F>(scales + v * kLanes),
+                  splat(x_stats[r]), load<F>(to + v * kLanes)));
     }
+    x_stats = last_stats + kStats;
   }
 }
 
