@@ -67,6 +67,9 @@ lint: .venv/dev .venv/built
 bench: .venv/bench .venv/built
 	$(BIN)/python benchmarks/host.py
 	$(BIN)/python benchmarks/products.py $(if $(GGML),--ggml $(GGML))
+	$(BIN)/python benchmarks/products.py int8-a8 packed-f32 --encoders --real
+	$(BIN)/python benchmarks/tokens.py $(if $(GGML),--ggml $(GGML))
+	$(BIN)/python benchmarks/encoder.py
 	$(BIN)/python benchmarks/ceilings.py shares
 	$(BIN)/python benchmarks/ceilings.py reads
 	$(BIN)/python benchmarks/ceilings.py invariance

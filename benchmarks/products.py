@@ -38,7 +38,7 @@ ENCODER_SHAPES = {
     "BERT-base up": (3072, 768),
 }
 ENCODER_ROWS = (1, 4, 16, 64, 256, 1024, 4096)
-# From this M on, a peer that takes so many times as long as another is dropped, or it takes minutes.
+# From this M on, a peer that takes so many times as long as another is dropped, to save minutes.
 _MANY_ROWS, _HOPELESS = 64, 4
 
 

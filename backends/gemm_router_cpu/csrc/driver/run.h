@@ -34,7 +34,7 @@ class KeepSubnormals {
   bool changed_;
 };
 
-// Collects m-blocks until the scratch is full, and then packs them and runs their tasks.
+// Collects m-blocks until a wave is full, and then packs them and runs their tasks.
 class Wave {
  public:
   Wave(const Params& p, const Operands& o, const Schedule& s, char* scratch)

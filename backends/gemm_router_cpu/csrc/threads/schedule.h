@@ -7,7 +7,7 @@ namespace gemm {
 
 // The rows of x are cut into m-blocks (BLIS's MC) and the output's columns into n-blocks (NC). A
 // task is one m-block by one n-block by one slice of K. The m-blocks run in waves, each of as many
-// as the scratch can hold packed.
+// as the scratch and the caches can hold packed.
 struct Schedule {
   int threads;
   Index m_block, m_blocks_per_wave;
