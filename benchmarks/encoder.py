@@ -58,8 +58,13 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     ids = manual_tokens(AutoTokenizer.from_pretrained(ENCODER), args.batch, args.length)
     stock = Encoder(AutoModel.from_pretrained(ENCODER, dtype=torch.float32)).eval()
-    calls = {("stock", "float32"): functools.partial(stock, ids)}
-    options = {"float32": {}, "INT8": {"quantize": "int8", "act_quant": "int8"}}
+    calls: dict[tuple[str, str], Callable[[], Any]] = {
+        ("stock", "float32"): functools.partial(stock, ids)
+    }
+    options: dict[str, dict[str, Any]] = {
+        "float32": {},
+        "INT8": {"quantize": "int8", "act_quant": "int8"},
+    }
     for precision, peer in in_onnx_runtime(stock, ids).items():
         model = gemm_router_transformers.load(ENCODER, dtype=torch.float32, **options[precision])
         calls["ours", precision] = functools.partial(Encoder(model), ids)

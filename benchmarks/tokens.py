@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,17 +43,17 @@ _HEAD_ROWS = 8192  # of the output layer that are timed, since its time is in pr
 
 
 class Part(NamedTuple):
-    """`count` of these make a token. ggml multiplies plain weights of the `shapes`."""
+    """`times` of these make a token. ggml multiplies plain weights of the `shapes`."""
 
     name: str
-    count: float
+    times: float
     ours: c.Contestant
     shapes: list[tuple[int, int]]
     ggml_type: str = "q4_0"
 
 
-def _weight(*shape: int) -> torch.Tensor:
-    return (c.gaussian(shape[-2], shape[-1]) * shape[-1] ** -0.5).expand(shape)
+def _weight(n: int, k: int) -> torch.Tensor:
+    return c.gaussian(n, k).mul_(k**-0.5)
 
 
 def expert_layer(model: Model) -> c.Contestant:
@@ -67,13 +67,18 @@ def expert_layer(model: Model) -> c.Contestant:
     ring = c.cold_copies(lambda: [gr.pack(q, act_quant="int8") for q in pair], nbytes)
     gate = 16.0  # at which SiLU changes nothing
     bias = torch.tensor([gate, 0]).repeat_interleave(model.inner).bfloat16()
-    options = {"activation": gr.SwiGLU(), "act_quant": "int8", "gate_up_bias": bias}
+    options: dict[str, Any] = {"activation": gr.SwiGLU(), "act_quant": "int8", "gate_up_bias": bias}
 
     def bind(x: torch.Tensor) -> Callable[[], torch.Tensor]:
         x, scores = x.bfloat16(), torch.full((len(x), model.top_k), 1 / gate / model.top_k)
         draws = torch.rand(101, len(x), model.experts).topk(model.top_k).indices
         ids = itertools.cycle(list(draws))
-        return lambda: gr.moe(x, *next(ring), next(ids), scores, **options)
+
+        def call() -> torch.Tensor:
+            first, second = next(ring)
+            return gr.moe(x, first, second, next(ids), scores, **options)
+
+        return call
 
     up, down = (q.dequantize()[0] for q in pair)
     return c.Contestant(bind, down @ up[model.inner :], nbytes // model.experts * model.top_k, 0.03)
@@ -142,7 +147,7 @@ def main() -> None:
         for part in (make() for make in parts(MODELS[name])):
             for m in args.m if part.name != "head" else set(args.m) & {1}:  # a prompt needs one row
                 seconds = measure(part, m, limits, ggml, args.rounds)
-                seconds = {who: part.count * t for who, t in seconds.items()}
+                seconds = {who: part.times * t for who, t in seconds.items()}
                 show(name, m, part.name, seconds)
                 for who, t in seconds.items():
                     totals[m][who] += t

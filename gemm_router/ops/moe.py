@@ -151,17 +151,10 @@ def moe(
         total = x.new_empty(shape, dtype=dtype)
         passes.add(total if flat else total.view(tokens.shape[0], width), y, places, experts)
         if request:
-            for_down = options._replace(activation=None, out_dtype=kept)
-            products = [
-                (
-                    rows,
-                    gate_up,
-                    Extras(gate_up_bias, 1.0, offsets),
-                    options._replace(out_dtype=None),
-                ),
-                (hidden, down, Extras(down_bias, 1.0, offsets, scales), for_down),
-            ]
-            joined.remember(request, products, total)
+            for_up = Extras(gate_up_bias, 1.0, offsets), options._replace(out_dtype=None)
+            plain = options._replace(activation=None, out_dtype=kept)
+            for_down = Extras(down_bias, 1.0, offsets, scales), plain
+            joined.remember(request, [(rows, gate_up, *for_up), (hidden, down, *for_down)], total)
     else:
         total = slots.add(y, places, experts, dtype).view(shape)
     return total if out is None else out.copy_(total)

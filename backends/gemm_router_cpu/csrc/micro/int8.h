@@ -27,7 +27,8 @@ __attribute__((noinline)) void int8_microkernel(const KBlock& block, const std::
     I sum[R][V];
     GEMM_UNROLL
     for (int r = 0; r < R; ++r) {
-      const U start = (U)splat(x_stats[R + r]) - (U)splat(last_stats[2 * R + r]);
+      const U start = (U{} + load<std::uint32_t>(x_stats + R + r)) -
+                      (U{} + load<std::uint32_t>(last_stats + 2 * R + r));
       GEMM_UNROLL
       for (int v = 0; v < V; ++v)
         sum[r][v] = (I)(D::kWinograd ? start - load<U>(column_excess + v * kLanes) : start);
