@@ -10,7 +10,7 @@ from gemm_router.quant.parts import describe_parts
 from gemm_router.spec.formats import Operand, Parts
 from gemm_router.spec.formats.ggml import split_codes
 
-_CHUNK_VALUES = 1 << 20  # rearranged at a time, which bounds the temporaries
+_CHUNK_VALUES = 1 << 18  # rearranged at a time, which bounds the temporaries
 _IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 

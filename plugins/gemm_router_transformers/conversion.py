@@ -78,7 +78,10 @@ class Conversion:
 
     def swaps(self, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
         """Each replacement with its name. No reference to a replaced module is kept."""
-        for child in list(self._model.get_submodule(prefix)._modules):
+        children = list(self._model.get_submodule(prefix)._modules)
+        if not prefix:  # a head is the largest weight, so it is packed while little else is held
+            children.sort(key=lambda child: f"{child}.weight" not in self._stored)
+        for child in children:
             name = f"{prefix}.{child}" if prefix else child
             if self._model.get_submodule(prefix)._modules[child] is None:
                 continue

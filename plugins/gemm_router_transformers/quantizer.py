@@ -11,7 +11,7 @@ from transformers.utils.logging import tqdm
 
 import gemm_router as gr
 from gemm_router_checkpoints.config import warn_of_unknown
-from gemm_router_transformers import devices, recognition
+from gemm_router_transformers import devices, heap, recognition
 from gemm_router_transformers.checkpoint import OWN, Checkpoint
 from gemm_router_transformers.completeness import require_complete
 from gemm_router_transformers.config import GemmRouterConfig
@@ -129,6 +129,7 @@ class RouterQuantizer(HfQuantizer):  # type: ignore[misc]
         conversion = Conversion(model, config, checkpoint, unread)
         for name, layer in _with_progress(model, conversion):
             model.set_submodule(name, layer)
+            heap.release()
         if unread:
             unread.close()
         if checkpoint:

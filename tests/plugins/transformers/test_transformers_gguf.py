@@ -3,6 +3,7 @@
 import json
 import re
 import struct
+from pathlib import Path
 
 import gguf
 import pytest
@@ -78,6 +79,46 @@ def test_it_takes_from_pretraineds_arguments_and_generates():
 def test_transformers_reads_the_tokenizer(file, kind):
     tokenizer = getattr(transformers, kind).from_pretrained(FILES, gguf_file=f"{file}.gguf")
     assert tokenizer.decode(tokenizer.encode("the file"), skip_special_tokens=True) == "the file"
+
+
+def write_large(path, vocabulary=32768, width=1024, layers=8):
+    """A Llama of Q4_K blocks, whose embedding and head are each over a fifth of it."""
+    writer = gguf.GGUFWriter(path, "llama")
+    sizes = {"block_count": layers, "context_length": 64, "attention.head_count": 8}
+    for key, value in (sizes | {"embedding_length": width, "feed_forward_length": width}).items():
+        writer.add_uint32(f"llama.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-5)
+    rows, norms = {"token_embd": vocabulary, "output": vocabulary}, ["output_norm"]
+    for index in range(layers):
+        parts = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+        rows |= {f"blk.{index}.{part}": width for part in parts}
+        norms += [f"blk.{index}.attn_norm", f"blk.{index}.ffn_norm"]
+    blocks = torch.randint(64, (vocabulary, width // 256 * 144), dtype=torch.uint8).numpy()
+    for name, count in rows.items():
+        writer.add_tensor(
+            f"{name}.weight", blocks[:count], raw_dtype=gguf.GGMLQuantizationType.Q4_K
+        )
+    for name in norms:
+        writer.add_tensor(f"{name}.weight", torch.ones(width).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def resident(key):
+    return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's counters")
+def test_the_peak_of_memory_is_near_the_files_size(tmp_path):
+    write_large(tmp_path / "a.gguf")
+    load(FILES, gguf_file="llama.gguf")  # for the imports
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    load(tmp_path, gguf_file="a.gguf")
+    assert resident("VmHWM") - before < 1.3 * (tmp_path / "a.gguf").stat().st_size
 
 
 NAME = "blk.0.attn_k.weight"
