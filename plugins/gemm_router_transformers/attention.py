@@ -1,4 +1,4 @@
-"""Attention on a CPU, for the calls at which torch's own kernel is slow.
+"""One token's attention on a CPU, at which torch's own kernel is slow.
 
 It is registered under the name "sdpa", in front of transformers' function, and acts only for the
 modules that `route_attention` has marked. A name of its own would be wrong: transformers decides by
@@ -16,13 +16,12 @@ from gemm_router import kit
 
 _stock = AttentionInterface()["sdpa"]
 _MARK = "_routes_attention"
+_LEAST_WORK = 1 << 17  # multiplications in each product; on Zen 1 the two are level at half that
 # What models pass along that does not change the result, given the mask.
 _IGNORED = frozenset(
     {"is_causal", "position_ids", "sliding_window", "use_cache", "output_hidden_states"}
     | {"output_router_logits", "return_dict", "logits_to_keep", "num_items_in_batch"}
 )
-# Without one of these, torch multiplies that dtype in scalar loops.
-_UNITS = {torch.bfloat16: {"avx512_bw", "bf16"}, torch.float16: {"avx512_fp16", "fp16_arith"}}
 
 
 def route_attention(model: Any) -> None:
@@ -42,11 +41,6 @@ def _may_route() -> bool:
     now = kit.current_settings()
     allowed = "cpu" not in now.disable and (now.backends is None or "cpu" in now.backends)
     return allowed and not (now.tuning or now.record or now.batch_invariant)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_emulated(dtype: torch.dtype) -> bool:
-    return dtype in _UNITS and not _UNITS[dtype] & gr.probe("cpu").features
 
 
 def _softmax(scores: torch.Tensor) -> torch.Tensor:
@@ -83,7 +77,8 @@ def _is_known(
         if not (given is None or given is False or name in _IGNORED):
             return False
     return (
-        query.is_cpu
+        query.shape[2] == 1
+        and query.is_cpu
         and query.dtype == key.dtype == value.dtype != torch.float64
         and not (query.requires_grad or key.requires_grad or value.requires_grad)
         and not torch.is_autocast_enabled("cpu")
@@ -92,6 +87,17 @@ def _is_known(
         and key.shape[1] == value.shape[1]
         and query.shape[1] % key.shape[1] == 0
     )
+
+
+def _pays(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None) -> bool:
+    """Outside a graph, the extra calls are repaid only where the stock kernel is at its slowest.
+
+    That is in 16 bits, with one row for each head. Under a mask it joins a group's rows itself.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    one_row = mask is None or query.shape[1] == key.shape[1]
+    return one_row and query.itemsize == 2 and query.numel() * key.shape[2] >= _LEAST_WORK
 
 
 def attend(
@@ -107,14 +113,10 @@ def attend(
 ) -> Any:
     """What transformers' `sdpa_attention_forward` returns."""
     marked = getattr(module, _MARK, False) and not (rest or dropout)
-    if marked and _is_known(query, key, value, attention_mask, others):
-        if query.shape[2] == 1 and _may_route():
-            scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-            return _one_token(query, key, value, attention_mask, scale), None
-        if query.shape[2] > 1 and _is_emulated(query.dtype):
-            wide = (t.float() for t in (query, key, value))
-            output, _ = _stock(module, *wide, attention_mask, dropout, scaling, **others)
-            return output.to(query.dtype), None
+    known = marked and _is_known(query, key, value, attention_mask, others)
+    if known and _pays(query, key, attention_mask) and _may_route():
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        return _one_token(query, key, value, attention_mask, scale), None
     return _stock(module, query, key, value, attention_mask, dropout, scaling, *rest, **others)
 
 

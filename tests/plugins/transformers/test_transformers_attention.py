@@ -17,15 +17,22 @@ def module():
 
 
 @pytest.fixture
-def routed(monkeypatch):
+def calls(monkeypatch):
     calls, one_token = [], attention._one_token
     monkeypatch.setattr(attention, "_one_token", lambda *a: calls.append(1) or one_token(*a))
     return calls
 
 
-def operands(dtype=torch.float32, tokens=1):
+@pytest.fixture
+def routed(calls, monkeypatch):
+    """Tiny float32 calls are routed too."""
+    monkeypatch.setattr(attention, "_pays", lambda *_: True)
+    return calls
+
+
+def operands(dtype=torch.float32):
     keys = torch.randn(3, 2, 50, 16)[:, :, :37]  # as a sliding cache gives them
-    return [t.to(dtype) for t in (torch.randn(3, 4, tokens, 16), keys, torch.randn(3, 2, 37, 24))]
+    return [t.to(dtype) for t in (torch.randn(3, 4, 1, 16), keys, torch.randn(3, 2, 37, 24))]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -40,12 +47,20 @@ def test_one_token_matches_the_stock_kernel(module, routed, dtype, shape):
     torch.testing.assert_close(got.double(), want, rtol=0, atol=8 * torch.finfo(dtype).eps)
 
 
-def test_a_prompt_in_bfloat16_matches_the_stock_kernel(module):
-    given = operands(torch.bfloat16, tokens=37)
-    got, _ = attention.attend(module, *given, None)
-    want, _ = sdpa_attention_forward(module, *(t.double() for t in given), None)
-    assert got.dtype == torch.bfloat16
-    torch.testing.assert_close(got.double(), want, rtol=0, atol=4 * torch.finfo(got.dtype).eps)
+@pytest.mark.parametrize(
+    ("dtype", "length", "masked", "wanted"),
+    [
+        (torch.bfloat16, 1024, False, 1),
+        (torch.bfloat16, 1024, True, 0),
+        (torch.bfloat16, 64, False, 0),
+        (torch.float32, 1024, False, 0),
+    ],
+)
+def test_an_eager_call_is_routed_only_where_that_wins(module, calls, dtype, length, masked, wanted):
+    query, key = torch.ones(1, 4, 1, 64, dtype=dtype), torch.ones(1, 2, length, 64, dtype=dtype)
+    mask = torch.ones(1, 1, 1, length, dtype=torch.bool) if masked else None
+    attention.attend(module, query, key, key, mask)
+    assert len(calls) == wanted
 
 
 def test_what_it_does_not_know_goes_to_the_stock_kernel(module, routed):
