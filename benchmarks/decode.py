@@ -1,7 +1,7 @@
 """A whole transformers model, routed and stock: speed, where the time goes, perplexity, memory.
 
 A variant is `bf16` or a format, then any of `:g32` (the group size), `:zeros` (zero points), `:a8`
-(INT8 activations) and `:head` (the tied output layer gets a weight of its own). `NAME=FOLDER`
+(INT8 activations) and `:head` (the output layer has that format too, even if tied). `NAME=FOLDER`
 loads a saved model instead, which spares a timed run the quantizing.
 """
 
@@ -38,15 +38,12 @@ def routed(name: str, variant: str) -> Any:
         return load(variant.partition("=")[2])
     format, *flags = variant.split(":")
     known: dict[str, dict[str, Any]] = {"zeros": {"symmetric": False}, "a8": {"act_quant": "int8"}}
-    known |= {f"g{size}": {"group_size": size} for size in (32, 64, 128)} | {"head": {}}
+    known |= {f"g{size}": {"group_size": size} for size in (32, 64, 128)}
+    known["head"] = {"head": format}
     if unknown := set(flags) - known.keys():
         raise SystemExit(f"{variant}: unknown {', '.join(unknown)}; known: {', '.join(known)}")
-    model = stock(name)
-    if "head" in flags:
-        model.config.tie_word_embeddings = False
-        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     options = {key: value for flag in flags for key, value in known[flag].items()}
-    return load(model, None if format == "bf16" else format, **options)
+    return load(name, None if format == "bf16" else format, dtype=torch.bfloat16, **options)
 
 
 def tokens(name: str, count: int) -> Any:

@@ -110,6 +110,10 @@ def main() -> None:
     race(args, model, prompt)
     if args.windows:
         perplexity("the raced settings", model, args)
+        del model
+        theirs = load(args.gguf.parent, gguf_file=args.gguf, act_quant="int8")
+        perplexity("llama.cpp's weights in our kernels", theirs, args)
+        del theirs
         perplexity("not quantized", load(args.model), args)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gemm_router.errors import InvalidRequest
-from gemm_router.ops import autograd, shortcut  # noqa: F401  (each adds to the op)
+from gemm_router.ops import autograd, rows, shortcut  # noqa: F401  (each adds to the ops)
 from gemm_router.ops.library import call_op
 from gemm_router.quant.qtensor import QTensor, unwrapped
 from gemm_router.routing.call.validate import check_alpha, make_options

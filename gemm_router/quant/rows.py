@@ -1,12 +1,9 @@
 """Reads chosen rows of a `QTensor` in any layout, as an embedding does."""
 
-from collections.abc import Sequence
-
 import torch
 
 from gemm_router.errors import InvalidRequest
-from gemm_router.quant import saving
-from gemm_router.quant.layouts import KEPT_PARTS, PLAIN_LAYOUT, ROW_STEP, known_layouts
+from gemm_router.quant.layouts import KEPT_PARTS, PLAIN_LAYOUT, ROW_STEP
 from gemm_router.quant.qtensor import CHUNK_VALUES, QTensor
 from gemm_router.spec.formats import PLAIN, Operand, Parts
 from gemm_router.torch_internals import intercepted
@@ -38,7 +35,8 @@ def _from_panels(weight: QTensor, index: torch.Tensor, height: int) -> QTensor:
     return QTensor(operand, {name: parts[name] for name in operand.parts}, PLAIN_LAYOUT)
 
 
-def _take(weight: QTensor, index: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def decode_rows(weight: QTensor, index: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`take_rows`, on real tensors."""
     (n, k), flat = weight.shape, index.reshape(-1)
     height, block = weight.layout.panel_rows, weight._operand.block
     if block is not None and block[0] != 1:
@@ -62,33 +60,6 @@ def _take(weight: QTensor, index: torch.Tensor, dtype: torch.dtype) -> torch.Ten
     return rows.view(*index.shape, k)
 
 
-def _rebuilt(parts: Sequence[torch.Tensor], record: str) -> QTensor:
-    operand, named = saving.from_record(record, parts)
-    if operand.layout not in known_layouts:
-        raise InvalidRequest(f"this graph's weight has layout {operand.layout}; pack one so first")
-    return QTensor(operand, named, known_layouts[operand.layout])
-
-
-_library = torch.library.Library("gemm_router", "FRAGMENT")
-_library.define(
-    "take_rows(Tensor[] weight, Tensor index, ScalarType dtype, str record) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
-)
-_library.impl(
-    "take_rows",
-    lambda parts, index, dtype, record: _take(_rebuilt(parts, record), index, dtype),
-    "CompositeExplicitAutograd",
-)
-torch.library.register_fake(
-    "gemm_router::take_rows",
-    lambda parts, index, dtype, record: index.new_empty(
-        (*index.shape, saving.from_record(record, parts)[0].shape[-1]), dtype=dtype
-    ),
-    lib=_library,
-)
-_take_op = torch.ops.gemm_router.take_rows.default
-
-
 def take_rows(weight: QTensor, index: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`weight.dequantize(dtype)[index]` for an `[N, K]` weight, without decoding the other rows.
 
@@ -100,6 +71,9 @@ def take_rows(weight: QTensor, index: torch.Tensor, dtype: torch.dtype) -> torch
         got = getattr(index, "dtype", type(index).__name__)
         raise InvalidRequest(f"index must be an int32 or int64 tensor, got {got}")
     if not intercepted():
-        return _take(weight, index, dtype)
-    rows: torch.Tensor = _take_op(list(weight._parts.values()), index, dtype, weight._record)
+        return decode_rows(weight, index, dtype)
+    parts = list(weight._parts.values())
+    rows: torch.Tensor = torch.ops.gemm_router.take_rows.default(
+        parts, index, dtype, weight._record
+    )
     return rows

@@ -55,23 +55,13 @@ class Conversion:
         if config.compile:
             require_compilable(model)
         self.report = Report()
-        self._model, self._config, self._checkpoint, self._unread = (
-            model,
-            config,
-            checkpoint,
-            unread,
-        )
-        self._skip, self._act_quant, self._quantize = (
-            config.skip,
-            config.act_quant,
-            config.quantizer(),
-        )
+        self._model, self._config = model, config
+        self._checkpoint, self._unread = checkpoint, unread
+        self._skip, self._act_quant = config.skip, config.act_quant
+        self._quantize, self._recorders = config.quantizer(), set(_recorders(model))
         shared = checkpoint.shared if checkpoint else {}
         self._stored = {*checkpoint.weights, *shared} if checkpoint else set()
-        self._tied, self._recorders = (
-            tied_groups(model, self._stored, shared),
-            set(_recorders(model)),
-        )
+        self._tied = tied_groups(model, self._stored, shared)
         self._head = None if config.head is None else f"{_head(model)}.weight"
         self.act_quants: dict[str, str] = {}  # of the weights that have one, with `AS_STORED`
         self._ahead: dict[str, nn.Module] = {}  # built with a layer that they are tied to

@@ -140,8 +140,8 @@ def share_tied_entries(model: nn.Module, state: State, prefix: str, _: object) -
     """A state dict's hook: tied layers get the same tensors, so that those are saved once."""
     first: dict[int, str] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Embedding | gr.Linear):
+        if isinstance(weight := module._parameters.get("weight"), gr.QTensor):
             mine = f"{prefix}{name}.weight"
-            if (theirs := first.setdefault(id(module.weight), mine)) != mine:
+            if (theirs := first.setdefault(id(weight), mine)) != mine:
                 for key in [key for key in state if f"{key}.".startswith(f"{mine}.")]:
                     state[key] = state.get(theirs + key.removeprefix(mine), state[key])

@@ -1,8 +1,10 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import gemm_router as gr
 from gemm_router import kit
+from gemm_router.quant.layouts import known_layouts
 
 INDEX = torch.tensor([[330, 0, 17], [17, 128, 255]])
 
@@ -30,6 +32,14 @@ def test_a_row_in_the_padding_is_refused(row):
     weight = gr.pack(gr.quantize(torch.randn(331, 64), "int8"))
     with pytest.raises(IndexError, match=f"row {row} is outside"):
         kit.take_rows(weight, torch.tensor([3, row]), torch.float32)
+
+
+def test_a_loaded_graph_finds_the_layout_of_its_weight(monkeypatch):
+    weight = gr.pack(gr.quantize(torch.randn(331, 64), "int8"))
+    want = weight.dequantize()[INDEX]
+    graph = make_fx(lambda index: kit.take_rows(weight, index, torch.float32))(INDEX * 0)
+    monkeypatch.delitem(known_layouts, "cpu-panels-1")
+    assert torch.equal(graph(INDEX), want)
 
 
 def test_bad_arguments():

@@ -35,6 +35,11 @@ def test_one_graph_serves_every_length_and_another_every_batch():
     model, settings = load(copy.deepcopy(stock), head="f32", compile=True), recording(graphs)
     for length, tokens in ((1, 3), (3, 14), (21, 6)):
         assert_generates_alike(model, stock, length, tokens=tokens, **settings)
+    made = assert_generates_alike(model, stock, 9, **settings)
+    more = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
+    longer = torch.cat([made.sequences, IDS[:1, :3]], 1)
+    continued = model.generate(longer, cache=made.cache, **more, **settings)
+    assert torch.equal(continued, stock.generate(longer, **more))
     # In each layer: q, k and v; two for attention; its output; and two for the MLP.
     assert [products(graph) for graph in graphs] == [2 * 6 + 1]
     for batch, length in ((2, 5), (3, 11)):
