@@ -26,6 +26,7 @@ class GrowingLayer(cache_utils.StaticLayer):  # type: ignore[misc]
 
     keys: torch.Tensor
     values: torch.Tensor
+    max_cache_len: int
 
     def __init__(self, window: int | None) -> None:
         super().__init__(max_cache_len=0)

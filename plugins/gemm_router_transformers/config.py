@@ -1,7 +1,7 @@
 """`GemmRouterConfig`: what to convert a model to, and the entry that a saved one's config holds."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -30,7 +30,7 @@ class GemmRouterConfig(QuantizationConfigMixin):  # type: ignore[misc]
     head: str | None = None
     compile = False
     options: Mapping[str, Any] = MappingProxyType({})
-    unknown: Collection[str] = ()  # the keys that `from_dict` had no use for
+    unknown: Sequence[str] = ()  # the keys that `from_dict` had no use for
     # `load` sets these for a checkpoint that is quantized already. `source` is its config, if
     # another tool wrote it, since a built-in quantizer's name cannot be taken over.
     stored = False

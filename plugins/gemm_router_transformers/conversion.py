@@ -38,7 +38,7 @@ def _head(model: Any) -> str:
     layer = model.get_output_embeddings()
     for name, module in model.named_modules():
         if module is layer and isinstance(layer, nn.Linear):
-            return name
+            return str(name)
     raise gr.InvalidRequest(f"head has no use: {type(model).__name__} has no linear output layer")
 
 

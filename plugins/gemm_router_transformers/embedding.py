@@ -40,6 +40,10 @@ class Embedding(nn.Embedding):
             raise AttributeError("weight")
         return self._parameters["weight"]
 
+    @weight.setter
+    def weight(self, value: Any) -> None:
+        raise TypeError(f"an embedding's weight must be a parameter, got {type(value).__name__}")
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "weight":
@@ -84,7 +88,7 @@ class Embedding(nn.Embedding):
         with self._split_work() as holder:
             entries = holder.state_dict(prefix=prefix, keep_vars=keep_vars)
             destination.update({key: t for key, t in entries.items() if key != f"{prefix}bias"})
-            super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: State, prefix: str, *rest: Any) -> None:
         mine = {key: t for key, t in state.items() if f"{key}.".startswith(f"{prefix}weight.")}
@@ -92,7 +96,7 @@ class Embedding(nn.Embedding):
         with self._split_work() as holder:
             bias = {} if holder.bias is None else {f"{prefix}bias": holder.bias}
             holder._load_from_state_dict(mine | bias, prefix, *rest)
-            super()._load_from_state_dict(others, prefix, *rest)  # type: ignore[no-untyped-call]
+            super()._load_from_state_dict(others, prefix, *rest)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         self._check_holder()
@@ -111,7 +115,7 @@ def _class_for(stock: type[nn.Embedding]) -> type[Embedding]:
     return type(stock.__name__, (stock, Embedding), {"_stock": stock, "__module__": __name__})
 
 
-def _blank(stock: type[nn.Embedding]) -> Embedding:
+def _blank(stock: Any) -> Embedding:
     return object.__new__(_class_for(stock))
 
 

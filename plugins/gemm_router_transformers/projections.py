@@ -119,7 +119,7 @@ class JointLayer(gr.Linear):
     _joint: Joint
     _place: int
 
-    def forward(self, x: Any, **extras: Any) -> torch.Tensor:
+    def forward(self, x: Any, **extras: Any) -> torch.Tensor:  # type: ignore[override]
         """As a `gr.Linear`'s."""
         if torch.compiler.is_compiling() and not extras:
             joint = self._joint

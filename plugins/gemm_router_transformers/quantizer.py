@@ -27,6 +27,7 @@ RouterConfig = GemmRouterConfig  # an earlier release's pickles look for it here
 class RouterQuantizer(HfQuantizer):  # type: ignore[misc]
     """Hides the large weights from transformers' loader, and then reads them itself."""
 
+    quantization_config: GemmRouterConfig
     is_trainable = True  # with adapters, which `Trainer` then demands
     _checkpoint: StoredWeights | None = None
     _device_map: Any = None  # a strategy until it has chosen, and then a map of several devices

@@ -87,21 +87,21 @@ class DenseWeights:
             return list(stored.get_shape()) == list(parameter.shape)
         return len(self._converter(pattern).target_patterns) == 1
 
-    def _tensor(self, key: str, dtype: torch.dtype) -> Any:
-        return self._files[key].get_tensor(key).to(dtype)
+    def _tensor(self, key: str, dtype: torch.dtype) -> torch.Tensor:
+        stored: torch.Tensor = self._files[key].get_tensor(key)
+        return stored.to(dtype)
 
     def _read(self, target: str, empty: torch.Tensor) -> torch.Tensor:
         sources = self._pending.pop(target)
         kept = (d for glob, d in self._dtypes.items() if re.search(glob.replace("*", ".*"), target))
         read = functools.partial(self._tensor, dtype=next(kept, empty.dtype))
         if (first := sources[0][1]) is None:
-            value: torch.Tensor = read(sources[0][0])
-            return value
+            return read(sources[0][0])
         converter = copy.deepcopy(self._converter(first))
         for key, pattern in sources:
             converter.add_tensor(target, key, pattern, functools.partial(read, key))
         (made,) = converter.convert(target, model=self._model, config=self._model.config).values()
-        value = made[0] if isinstance(made, list) else made
+        value: torch.Tensor = made[0] if isinstance(made, list) else made
         if value.shape != empty.shape:
             raise gr.InvalidRequest(
                 f"the checkpoint holds {list(value.shape)} for {target}, not {list(empty.shape)}"

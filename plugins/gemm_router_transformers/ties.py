@@ -45,7 +45,7 @@ def untie_stored(model: Any, stored: Collection[str], present: Collection[str]) 
     `stored` are a checkpoint's quantized weights, and `present` its other tensors. Returns each
     weight that the checkpoint lacks because it is tied, with the stored one that it stands for.
     """
-    ties, shared = model.all_tied_weights_keys, {}
+    ties, shared = model.all_tied_weights_keys, dict[str, str]()
     for source in set(ties.values()):
         group = [source, *(target for target in ties if ties[target] == source)]
         held = [name for name in group if name in stored or name in present]
