@@ -18,7 +18,8 @@ from gemm_router_transformers import layers
 from gemm_router_transformers.checkpoint import OWN
 from gemm_router_transformers.config import GemmRouterConfig
 from gemm_router_transformers.conversion import Conversion
-from gemm_router_transformers.loading import _class_for, _quantization, _read_config
+from gemm_router_transformers.declaration import take_quantization
+from gemm_router_transformers.loading import _class_for, _finder, _read_config
 from gemm_router_transformers.sharding import Sharding
 
 Product = dict[str, Any]  # the fields of the command's `ModelLayer`
@@ -156,7 +157,7 @@ def products_of(name: str, quantize: str | None, tp: int, ep: int) -> list[Produ
     """One rank's products, layer by layer. `name` is a folder, or a name on the hub."""
     try:
         config, options = _read_config(name, {"trust_remote_code": False})
-        settings = _quantization(name, config, options)
+        settings = take_quantization(config, _finder(name, options))
     except (OSError, ValueError) as error:
         raise gr.InvalidRequest(f"cannot read the config of {name}: {error}") from None
     floats = (torch.float32, torch.float16, torch.bfloat16)
