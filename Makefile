@@ -27,7 +27,7 @@ OFFLINE := $(TESTING) HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-oldest-torch test-newest-torch test-install test-vendors test-vllm
-.PHONY: lint bench soak gpu-report gpu-wheels
+.PHONY: wheel lint bench soak gpu-report gpu-wheels
 
 demo: .venv/examples .venv/built
 	$(BIN)/python examples/generate.py
@@ -51,8 +51,18 @@ test-vendors: $(VENDORS)/ready .venv/newest-triton/ready
 test-vllm: .venv/vllm/ready
 	$(TESTING) .venv/vllm/bin/pytest -q -m vllm
 
-test-install: .venv/dev .venv/built
-	$(BIN)/pytest -q tests/packaging/test_install.py --strict-imports
+# One for every Python from 3.11, and every system that torch's own wheels run on. Its kernels use
+# the OpenMP runtime that torch brings, so auditwheel must not bundle another.
+wheel: .venv/wheel
+	rm -rf dist/gemm_router-* build/dist
+	$(BIN)/python -m build -q -o build/dist
+	$(BIN)/python -m zipfile -l build/dist/*.whl | grep -c 'abi3\.so' | grep -qx 2 \
+		|| { echo "A native module did not compile; see python -m build's output"; exit 1; }
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair -w dist --exclude libgomp.so.1 \
+		--plat manylinux_2_28_$(shell uname -m) --only-plat build/dist/*.whl
+
+test-install: wheel .venv/dev .venv/built
+	$(BIN)/pytest -q tests/packaging/test_install.py --strict-imports --network
 
 # What takes too long or too much memory for CI: 10 GB, and over twenty minutes.
 soak: .venv/dev .venv/built
@@ -97,7 +107,7 @@ gpu-wheels: .venv/torch
 	touch $@
 
 # An extra's requirements alone: installing the package with it would compile the kernels again.
-.venv/examples .venv/bench .venv/dev: .venv/core
+.venv/examples .venv/bench .venv/dev .venv/wheel: .venv/core
 	$(BIN)/python .ci/requirements.py $(@F) | $(BIN)/pip install -q $(TORCH) -r /dev/stdin
 	touch $@
 
