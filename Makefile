@@ -27,7 +27,7 @@ OFFLINE := $(TESTING) HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-oldest-torch test-newest-torch test-install test-vendors test-vllm
-.PHONY: wheel lint bench soak gpu-report gpu-wheels
+.PHONY: test-arm wheel lint bench soak gpu-report gpu-wheels
 
 demo: .venv/examples .venv/built
 	$(BIN)/python examples/generate.py
@@ -50,6 +50,9 @@ test-vendors: $(VENDORS)/ready .venv/newest-triton/ready
 
 test-vllm: .venv/vllm/ready
 	$(TESTING) .venv/vllm/bin/pytest -q -m vllm
+
+test-arm: .venv/dev .venv/built
+	$(TESTING) $(BIN)/pytest -q tests/backends/cpu/test_cpu_neon.py --strict-imports
 
 # One for every Python from 3.11, and every system that torch's own wheels run on. Its kernels use
 # the OpenMP runtime that torch brings, so auditwheel must not bundle another.

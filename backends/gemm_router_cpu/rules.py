@@ -21,10 +21,14 @@ NEEDS = {
     "avx512": "avx512_bf16 avx512_vbmi avx512_vnni",
     "avx512bw": "avx512_bw avx512_dq avx512_vl",
     "avx2": "avx2 fma3",
+    "neonbf16": "neon dot bf16",
+    "neondot": "neon dot",
+    "neon": "neon",
     "portable": "",
 }
 # The architectures on which each instruction set has run the conformance suite.
 PROVEN = dict.fromkeys(("amx", "avx512", "avx512bw", "avx2", "portable"), ("x86_64",))
+_EMULATED = ("neonbf16", "neondot", "neon")  # which says nothing of speed, and proves nothing
 _FASTER, _UNMEASURED, _PORTABLE, _INVARIANT = 80, 40, 20, 10
 # The most rows at which we beat Intel's own f32 and f16, or else are bound by memory as they are.
 _INTEL_ROWS, _MEMORY_BOUND_ROWS = {"amx": 64, "avx512bw": 64}, 16
@@ -97,10 +101,10 @@ class CpuBackend(gr.Backend):
         less = 5 * (problem.weight.layout == "swizzled")
         tactics, dynamic = [], binding.is_dynamic(problem)
         for place, isa in enumerate(self._instruction_sets(problem.device)):
-            top = _UNMEASURED if _torch_may_be_faster(problem, isa) else _FASTER
+            top = _UNMEASURED if isa in _EMULATED or _torch_may_be_faster(problem, isa) else _FASTER
             priority = _PORTABLE if isa == "portable" else top - 2 * place
             offer = functools.partial(
-                gr.Tactic, proven=problem.device.arch in PROVEN[isa], deterministic=True
+                gr.Tactic, proven=problem.device.arch in PROVEN.get(isa, ()), deterministic=True
             )
             tactics.append(offer(isa, priority - less, Config(isa), dynamic=dynamic))
             # Its priority ignores M, so that one tactic serves every M.

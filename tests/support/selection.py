@@ -11,7 +11,7 @@ import re
 import pytest
 
 ENVIRONMENTS = {"vendors", "vllm"}
-OPT_IN = {*ENVIRONMENTS, "install", "network", "soak"}
+OPT_IN = {*ENVIRONMENTS, "arm", "install", "network", "soak"}
 
 
 def pytest_addoption(parser):

@@ -411,6 +411,16 @@ def test_dense_products_yield_where_torch_has_more(device, isa, dtype, m, above_
     assert (max(tactic.priority for tactic in Other().tactics(problem)) > 50) == above_torch
 
 
+@pytest.mark.parametrize(("device", "isa"), [("aarch64", "neonbf16"), ("neon", "neon")])
+def test_neon_ranks_below_torchs_kernels_and_above_its_emulation(device, isa):
+    x, w = operands(1, 64, 256, torch.bfloat16)
+    formats = (None, "int4", "int8", "q4_k", "nvfp4")
+    found = [gr.explain(x, gr.quantize(w, name) if name else w, device=device) for name in formats]
+    assert [one.backend for one in found] == ["torch", "torch", "torch", "cpu", "cpu"]
+    assert found[-1].tactic == isa
+    assert not any(tactic.proven for tactic in CpuBackend().tactics(found[-1].problem))
+
+
 @pytest.mark.parametrize("n", [9, 16, 100, 1000])
 def test_explaining_a_packed_weight_agrees_with_packing_one(n):
     x, w = operands(1, n, 64, torch.bfloat16)

@@ -53,6 +53,8 @@ def system_headers(tmp_path_factory):
 def test_a_header_compiles_alone(system_headers, header, isa):
     if not X86 and (isa != "portable" or header == "isa/x86.h"):
         pytest.skip("needs an x86-64 compiler")
+    if isa.startswith("neon"):
+        pytest.skip("`make test-arm` compiles it")
     flags = ["-include", system_headers, f"-DGEMM_ISA={isa}", "-xc++", "-"]
     result = check_syntax(SOURCE, *flags, text=f'#include "{header}"\n' * 2)
     assert result.returncode == 0, result.stderr

@@ -24,6 +24,26 @@ struct NibbleToBf16 : Bf16Decoder {
   static constexpr bool kScaled = true, kInterleaved = true;
 };
 
+// The low and high bytes of the bf16 value of each of kCount codes.
+template <int kCount>
+struct alignas(kCacheLine) ByteTables {
+  std::uint8_t low[kCount] = {}, high[kCount] = {};
+
+  template <class Bits>
+  constexpr explicit ByteTables(Bits bits) {
+    for (int i = 0; i < kCount; ++i) low[i] = bits(i) & 255, high[i] = bits(i) >> 8;
+  }
+};
+
+// Returns the bits of whole * 2^exponent, where `whole` has at most eight significant bits.
+constexpr int bf16_bits(int whole, int exponent) {
+  if (!whole) return 0;
+  const int top = 31 - __builtin_clz(whole);
+  return (127 + exponent + top) << 7 | (whole << (7 - top) & 127);
+}
+
+// The rest need AVX-512's wide look-ups. to_bf16_by_bytes.h has them for other instruction sets.
+#ifdef GEMM_HAS_F32_LOOKUP
 // For symmetric INT4. This table and E2M1's repeat, so that an index's fifth bit needs no mask.
 struct Int4ToBf16 : NibbleToBf16 {
   static GEMM_INLINE U operand(const char* words, int op, U) {
@@ -59,23 +79,6 @@ struct E2M1ToBf16 : NibbleToBf16 {
   }
 };
 
-// The low and high bytes of the bf16 value of each of 128 magnitudes.
-struct alignas(kCacheLine) ByteTables {
-  std::uint8_t low[128] = {}, high[128] = {};
-
-  template <class Bits>
-  constexpr explicit ByteTables(Bits bits) {
-    for (int i = 0; i < 128; ++i) low[i] = bits(i) & 255, high[i] = bits(i) >> 8;
-  }
-};
-
-// Returns the bits of whole * 2^exponent, where `whole` has at most eight significant bits.
-constexpr int bf16_bits(int whole, int exponent) {
-  if (!whole) return 0;
-  const int top = 31 - __builtin_clz(whole);
-  return (127 + exponent + top) << 7 | (whole << (7 - top) & 127);
-}
-
 // Looks up each byte's magnitude, and copies its sign.
 template <class Codes>
 struct ByteToBf16 : Bf16Decoder {
@@ -89,7 +92,7 @@ struct ByteToBf16 : Bf16Decoder {
 };
 
 struct E4M3Codes {
-  static constexpr ByteTables kTables{[](int i) {
+  static constexpr ByteTables<128> kTables{[](int i) {
     return i == 127 ? 0x7fc0 : i < 8 ? bf16_bits(i, -9) : bf16_bits(8 + i % 8, i / 8 - 10);
   }};
   static GEMM_INLINE U magnitudes(U word) { return word; }
@@ -98,7 +101,7 @@ struct E4M3Codes {
 
 // Entry 0 of the tables holds 128. Zero has the same low byte, so only its high byte is masked.
 struct Int8Codes {
-  static constexpr ByteTables kTables{[](int i) { return bf16_bits(i ? i : 128, 0); }};
+  static constexpr ByteTables<128> kTables{[](int i) { return bf16_bits(i ? i : 128, 0); }};
   static GEMM_INLINE U magnitudes(U word) { return byte_magnitudes(word); }
   static GEMM_INLINE U high_bytes(U word, U size) {
     return (U)((S8)word != 0 ? (S8)lookup_u7(kTables.high, size) : S8{});
@@ -107,6 +110,7 @@ struct Int8Codes {
 
 using E4M3ToBf16 = ByteToBf16<E4M3Codes>;
 using Int8ToBf16 = ByteToBf16<Int8Codes>;
+#endif
 
 GEMM_ISA_END
 #endif

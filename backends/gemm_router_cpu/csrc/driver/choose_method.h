@@ -3,6 +3,7 @@
 
 #include "blockwise/method.h"
 #include "decode/to_bf16.h"
+#include "decode/to_bf16_by_bytes.h"
 #include "decode/to_f32.h"
 #include "decode/to_int16.h"
 #include "decode/to_int8.h"

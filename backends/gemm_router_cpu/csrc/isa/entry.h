@@ -19,9 +19,10 @@ constexpr Isa unavailable(const char* name) {
   return {name, [] { return false; }, 0, nullptr};
 }
 
-extern const Isa kAmx, kAvx512, kAvx512Bw, kAvx2, kPortable;
+extern const Isa kAmx, kAvx512, kAvx512Bw, kAvx2, kNeonBf16, kNeonDot, kNeon, kPortable;
 
 // The fastest comes first.
-inline constexpr const Isa* kIsas[] = {&kAmx, &kAvx512, &kAvx512Bw, &kAvx2, &kPortable};
+inline constexpr const Isa* kIsas[] = {&kAmx,      &kAvx512,  &kAvx512Bw, &kAvx2,
+                                       &kNeonBf16, &kNeonDot, &kNeon,     &kPortable};
 
 }  // namespace gemm

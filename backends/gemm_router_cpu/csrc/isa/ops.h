@@ -67,7 +67,7 @@ GEMM_INLINE unsigned lane_bits(I mask);  // returns one bit for each lane
 // GEMM_HAS_BYTE_DOT says that dot_int8 takes any bytes for `nibbles`. kByteDotBias is then 128 if
 // it reads them as unsigned, and 0 if as signed.
 //
-// GEMM_HAS_BF16_DOT and GEMM_HAS_AMX need the further operations in avx512/ops.h and amx/ops.h.
-// The code that uses those is written for sixteen lanes.
+// GEMM_HAS_BF16_DOT needs the further operations in neonbf16/ops.h, or with GEMM_HAS_F32_LOOKUP
+// those in avx512/ops.h. GEMM_HAS_AMX needs those in amx/ops.h. The last two are for sixteen lanes.
 
 GEMM_ISA_END

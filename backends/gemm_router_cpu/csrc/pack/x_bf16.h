@@ -12,15 +12,16 @@ void pack_x_bf16(Index k, const char* x, int rows, std::uint32_t* to);
 #ifdef GEMM_HAS_BF16_DOT
 template <class D>
 void pack_x_bf16(Index k, const char* x, int rows, std::uint32_t* to) {
-  auto put = [&](__m128i step) __attribute__((always_inline)) {
-    store(to, D::kInterleaved ? _mm_unpacklo_epi16(step, _mm_srli_si128(step, 8)) : step);
+  typedef std::uint16_t Step __attribute__((vector_size(2 * kKStep)));
+  auto put = [&](Step s) __attribute__((always_inline)) {
+    store(to, D::kInterleaved ? Step{s[0], s[4], s[1], s[5], s[2], s[6], s[3], s[7]} : s);
     to += rows * D::kOps;
   };
-  for (; k >= kKStep; k -= kKStep, x += 2 * kKStep) put(load<__m128i>(x));
+  for (; k >= kKStep; k -= kKStep, x += 2 * kKStep) put(load<Step>(x));
   if (!k) return;
   char rest[2 * kKStep] = {};
   std::memcpy(rest, x, 2 * k);
-  put(load<__m128i>(rest));
+  put(load<Step>(rest));
 }
 
 // Whether every magnitude is 0, or between 2^-100 and 2^100. A sum of codes times such values

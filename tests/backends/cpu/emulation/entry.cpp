@@ -10,4 +10,7 @@ const gemm::Isa gemm::kAmx = {"amx", [] { return true; }, kAmxTuning.max_m_block
 const gemm::Isa gemm::kAvx512 = {"avx512", [] { return true; }, kTuning.blocks.max_m_block, run};
 const gemm::Isa gemm::kAvx512Bw = unavailable("avx512bw");
 const gemm::Isa gemm::kAvx2 = unavailable("avx2");
+const gemm::Isa gemm::kNeonBf16 = unavailable("neonbf16");
+const gemm::Isa gemm::kNeonDot = unavailable("neondot");
+const gemm::Isa gemm::kNeon = unavailable("neon");
 const gemm::Isa gemm::kPortable = unavailable("portable");
