@@ -27,7 +27,7 @@ OFFLINE := $(TESTING) HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-oldest-torch test-newest-torch test-install test-vendors test-vllm
-.PHONY: test-arm wheel lint bench soak gpu-report gpu-wheels
+.PHONY: test-sglang test-arm wheel lint bench soak gpu-report gpu-wheels
 
 demo: .venv/examples .venv/built
 	$(BIN)/python examples/generate.py
@@ -48,8 +48,13 @@ test-vendors: $(VENDORS)/ready .venv/newest-triton/ready
 	$(TESTING) PYTHONPATH="$(CURDIR)/.venv/newest-triton" $(VENDORS)/bin/pytest $(BALANCED) $(KERNELS) \
 		$(addprefix tests/backends/triton/test_triton_,compile.py launch.py kernels.py)
 
-test-vllm: .venv/vllm/ready
-	$(TESTING) .venv/vllm/bin/pytest -q -m vllm
+# The series before gets only the tests that show what changes between releases.
+test-vllm: .venv/vllm/ready .venv/built
+	$(TESTING) .venv/vllm/bin/python -m pytest -q -m vllm
+	$(TESTING) PYTHONPATH="$(CURDIR)/.venv/vllm/previous" .venv/vllm/bin/python -m pytest -q -m "vllm and every_series"
+
+test-sglang: .venv/sglang/ready .venv/built
+	$(TESTING) .venv/sglang/bin/python -m pytest -q -m sglang
 
 test-arm: .venv/dev .venv/built
 	$(TESTING) $(BIN)/pytest -q tests/backends/cpu/test_cpu_neon.py --strict-imports
@@ -126,8 +131,8 @@ $(VENDORS)/packages: pyproject.toml
 	$(PYTHON) .ci/requirements.py vendors | $(@D)/bin/pip install -q $(TORCH) -r /dev/stdin
 	touch $@
 
-# With no compiler, each shares the kernels that .venv built.
-$(VENDORS)/ready .venv/vllm/ready: %/ready: %/packages .venv/built
+# With no compiler, it shares the kernels that .venv built.
+$(VENDORS)/ready: $(VENDORS)/packages .venv/built
 	CC=false CXX=false $(@D)/bin/pip install -q --no-warn-conflicts -e .
 	touch $@
 
@@ -143,6 +148,8 @@ $(VENDORS)/ready .venv/vllm/ready: %/ready: %/packages .venv/built
 	$(BIN)/pip install -q --no-deps --no-compile --target $(@D) "$(NEWEST_TRITON)"
 	touch $@
 
-.venv/vllm/packages: .ci/vllm.sh tests/plugins/vllm/requirements.txt
-	PYTHON=$(PYTHON) bash .ci/vllm.sh
+.venv/vllm/ready: $(wildcard tests/plugins/vllm/*.txt)
+.venv/sglang/ready: $(wildcard tests/plugins/sglang/*.txt)
+.venv/vllm/ready .venv/sglang/ready: .venv/%/ready: .ci/engine.sh .venv/dev
+	PYTHON=$(BIN)/python bash .ci/engine.sh $* $(@D)
 	touch $@

@@ -61,7 +61,7 @@ def isolated(request, monkeypatch, shared_cache):
         settings_module, "_process", settings_module.Settings(cache_dir=str(shared_cache))
     )
     entries = registry.entries()
-    if not any(map(request.node.get_closest_marker, ("all_backends", "vendors", "vllm"))):
+    if not any(map(request.node.get_closest_marker, ("all_backends", "vendors", "vllm", "sglang"))):
         entries = {name: entries[name] for name in CORE}
     monkeypatch.setattr(registry, "_entries", entries)
     monkeypatch.setattr(errors, "_warned", {})

@@ -87,6 +87,7 @@ def marlin(problem: gr.Problem) -> gr.Kernel:
     gemm, type_id = library.op("_C", "marlin_gemm"), _type_id(problem.weight)
     m, (n, k), units = problem.m, MARLIN.sizes(problem.weight), problem.device.units
     inputs, scales, global_scale = _inputs(problem, k), _scales(problem), _global_scale(problem)
+    x_scales = library.no_x_scales()
 
     def kernel(out: torch.Tensor, x: torch.Tensor, weight: gr.QTensor, extras: gr.Extras) -> None:
         (x, parts), bias, in_place = inputs(x, weight), extras.bias, _writes_in_place(out, n)
@@ -99,7 +100,7 @@ def marlin(problem: gr.Problem) -> gr.Kernel:
             parts["codes"],
             bias,
             scales(parts["scales"]),
-            None,  # the scales of x
+            *x_scales,
             global_scale(parts),
             parts.get("zeros"),
             x.new_zeros(units * _BLOCKS_PER_UNIT, dtype=torch.int32),
@@ -157,6 +158,7 @@ def moe(problem: gr.Problem) -> gr.Kernel:
     gemm, type_id = library.op("_moe_C", "moe_wna16_marlin_gemm"), _type_id(problem.weight)
     m, (n, k), units = problem.m, MARLIN.sizes(problem.weight), problem.device.units
     inputs, scales, global_scale = _inputs(problem, k), _scales(problem), _global_scale(problem)
+    x_scales = library.no_x_scales()
     # As in vLLM, the smallest tile that an average expert fills to under nine tenths.
     rows = next((r for r in _EXPERT_ROWS if m < 0.9 * r * problem.groups), _EXPERT_ROWS[-1])
     tile = _tiler(problem, rows)
@@ -171,7 +173,7 @@ def moe(problem: gr.Problem) -> gr.Kernel:
             parts["codes"],
             None,  # the bias
             scales(parts["scales"]),
-            None,  # the scales of x
+            *x_scales,
             global_scale(parts),
             parts.get("zeros"),
             x.new_zeros(units * _BLOCKS_PER_UNIT, dtype=torch.int32),

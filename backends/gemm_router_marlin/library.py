@@ -14,8 +14,8 @@ import torch
 import gemm_router as gr
 from gemm_router import kit
 
-SERIES = "0.33"  # the ops' arguments change from one series to the next
-_CURE = f"install 'vllm=={SERIES}.*' for CUDA"
+SERIES = ("0.33", "0.35", "0.36")  # the ops' arguments change from one series to the next
+_CURE = f"install 'vllm=={SERIES[-1]}.*' for CUDA"
 
 
 def _extension(namespace: str) -> Path:
@@ -32,9 +32,17 @@ def version() -> str:
         found = metadata.version("vllm")
     except metadata.PackageNotFoundError:
         raise gr.Unsupported(f"vLLM is not installed; {_CURE}") from None
-    gr.require(found.startswith(f"{SERIES}."), f"vLLM is {found}, not {SERIES}; {_CURE}")
+    gr.require(
+        found.startswith(tuple(f"{series}." for series in SERIES)),
+        f"vLLM is {found}, not one of {', '.join(SERIES)}; {_CURE}",
+    )
     _extension("_C")
     return found
+
+
+def no_x_scales() -> tuple[None, ...]:
+    """What follows the weight's scales among Marlin's arguments. Only 0.33 takes scales for x."""
+    return (None,) if metadata.version("vllm").startswith("0.33.") else ()
 
 
 def op(namespace: str, name: str) -> Callable[..., torch.Tensor]:

@@ -9,20 +9,29 @@ import torch
 import vllm
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from gemm_router_vllm.versions import NAME, refusal
+from gemm_router_serving import NAME
+from gemm_router_vllm.versions import require_vllm
+
+
+def _as_written(config: dict[str, Any]) -> dict[str, Any]:
+    """vLLM renames gpt-oss's method."""
+    renamed = config.get("quant_method") == "gpt_oss_mxfp4"
+    return config | {"quant_method": "mxfp4"} if renamed else config
 
 
 class RouterConfig(QuantizationConfig):  # type: ignore[misc]
     """Stands in for the checkpoint's own `quantization_config`, or for the lack of one."""
 
     def __init__(self, config: dict[str, Any] | None = None) -> None:
-        if reason := refusal(vllm.__version__):
-            raise RuntimeError(reason)
+        require_vllm(vllm.__version__)
         from gemm_router_checkpoints.config import warn_of_unknown
-        from gemm_router_vllm.checkpoint import Checkpoint
+        from gemm_router_serving.checkpoint import Checkpoint
+        from gemm_router_serving.quantizing import requested
 
         super().__init__()
-        self.checkpoint = Checkpoint(config or {})
+        self.checkpoint = Checkpoint(_as_written(config or {}))
+        self.quantizer = requested(is_quantized=bool(config))
+        self.engine: Any = None  # each worker describes its own
         warn_of_unknown(self.checkpoint.method, self.checkpoint.quantization.unknown)
 
     @classmethod
@@ -36,11 +45,10 @@ class RouterConfig(QuantizationConfig):  # type: ignore[misc]
         """Only when the user asks. On a GPU the answer may be one of vLLM's own methods."""
         if user_quant != NAME:
             return None
-        if refusal(vllm.__version__):  # which the constructor raises
-            return NAME
+        require_vllm(vllm.__version__)
         from gemm_router_vllm.stock import quantization_for
 
-        return quantization_for(hf_quant_cfg, hf_config)
+        return quantization_for(_as_written(hf_quant_cfg), hf_config)
 
     @classmethod
     def get_name(cls) -> str:

@@ -12,19 +12,17 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization import QuantizationMethods, get_quantization_config
 from vllm.platforms import current_platform
 
-import gemm_router as gr
 from gemm_router_checkpoints.config import QuantizationConfig, warn_of_unknown
-from gemm_router_vllm.versions import NAME
+from gemm_router_serving import NAME
+from gemm_router_serving.engine import CURE, asks_for_the_router, has_amx, is_misread_by_engines
+from gemm_router_serving.quantizing import requested
 
 log = init_logger("vllm.gemm_router")  # under vLLM's name, so that it has vLLM's handlers
-_CURE = "To route them anyway, name backends in GEMM_ROUTER_BACKENDS"
 
 
 def _routes_everything() -> bool:
     """On a CPU, and where the user's settings ask for the router's own kernels."""
-    with gr.settings() as settings:
-        invariant = settings.batch_invariant and not envs.VLLM_BATCH_INVARIANT
-        return bool(current_platform.is_cpu() or settings.backends or invariant)
+    return bool(current_platform.is_cpu() or asks_for_the_router(envs.VLLM_BATCH_INVARIANT))
 
 
 def _own_method(config: dict[str, Any], model: Any) -> str:
@@ -42,17 +40,11 @@ def _own_method(config: dict[str, Any], model: Any) -> str:
     return name
 
 
-def _is_misread_by_vllm(config: QuantizationConfig) -> bool:
-    """Its readers of these three schemes skip keys that they do not know, such as `rotation`."""
-    inverse = config.values.get("weight_scale_semantics")
-    odd = config.obstacle or config.rotated or inverse
-    return config.method in ("gptq", "awq", "fp8") and bool(odd)
-
-
 def quantization_for(config: dict[str, Any], model: Any) -> str:
     """The name of the method that serves a quantized checkpoint: ours, or one of vLLM's."""
     ours = QuantizationConfig(config)
-    if _routes_everything() or _is_misread_by_vllm(ours):
+    requested(is_quantized=True)  # which is refused, whoever serves the checkpoint
+    if _routes_everything() or is_misread_by_engines(ours):
         return NAME
     try:
         name = _own_method(config, model)
@@ -60,16 +52,24 @@ def quantization_for(config: dict[str, Any], model: Any) -> str:
         log.info_once("Routing this checkpoint's layers, since vLLM refuses it: %s", str(error))
         return NAME
     warn_of_unknown(ours.method, ours.unknown)
-    log.info_once("Leaving this checkpoint's layers to vLLM's %s kernels. %s", name, _CURE)
+    log.info_once("Leaving this checkpoint's layers to vLLM's %s kernels. %s", name, CURE)
     return name
 
 
-def keeps_dense() -> bool:
-    """Whether vLLM may do better than `F.linear`, which is where an untuned dense call goes."""
+def keeps_dense() -> str | None:
+    """Why vLLM may do better than `F.linear`, which is where an untuned dense call goes."""
+    if _routes_everything():
+        return None
     config = get_current_vllm_config_or_none()
     chosen = config is not None and config.kernel_config.linear_backend != "auto"
     special = current_platform.is_rocm() or envs.VLLM_BATCH_INVARIANT or chosen
-    if _routes_everything() or not special:
-        return False
-    log.info_once("Leaving dense layers to vLLM's kernels. %s", _CURE)
-    return True
+    return f"it has dense kernels of its own here. {CURE}" if special else None
+
+
+def keeps_dense_experts() -> str | None:
+    """Why vLLM's own kernels should run them."""
+    if asks_for_the_router(envs.VLLM_BATCH_INVARIANT) or (
+        current_platform.is_cpu() and not has_amx()
+    ):
+        return None
+    return f"its fused kernels are proven on this device, and the router's are not. {CURE}"

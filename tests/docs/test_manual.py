@@ -19,6 +19,7 @@ import pytest
 import typer
 
 import gemm_router as gr
+import gemm_router_sglang
 import gemm_router_transformers
 import gemm_router_vllm
 from doubles import Compiled
@@ -29,8 +30,9 @@ from gemm_router.device.absent import ABSENT, CPUS
 from gemm_router.settings import PREFIX, SETTABLE, Settings
 from gemm_router.spec.formats import ACT_QUANTS, FORMATS
 from gemm_router.tuning import contest
+from gemm_router_serving import QUANTIZE
+from gemm_router_serving.checkpoint import Checkpoint, refusing
 from gemm_router_transformers.quantizer import RouterConfig
-from gemm_router_vllm.checkpoint import Checkpoint, refusing
 from manual import NAMES, ROOT, Page, spans_of, text_of
 
 # The lines that are not run here, and why. Their names are still checked.
@@ -40,6 +42,7 @@ NOT_RUN = {
     "make demo": "test_examples.py runs its script",
     "torchrun *": "it needs several ranks; test_ranks.py runs both examples",
     "vllm serve *": "it needs vLLM; `make test-vllm` parses the line and starts that engine",
+    "sglang serve *": "it needs SGLang; `make test-sglang` parses the line",
     "pip install .[[]*": "it downloads gigabytes; `make test-vendors` installs each extra",
     "pip install . pytest": "test_plugin_kit.py installs the example",
     "pytest": "test_plugin_kit.py runs the example's tests",
@@ -187,7 +190,7 @@ def test_what_it_names_exists(page):
     for name in re.findall(r"`(test_\w+\.py)`", page.text):
         assert any((ROOT / "tests").rglob(name)), name
     for name in re.findall(rf"{PREFIX}(\w+)", page.text):
-        assert name.lower() in SETTABLE
+        assert name.lower() in SETTABLE or PREFIX + name == QUANTIZE
     for extra in re.findall(r"`(\w+)`\s+extra\b", page.text):
         assert extra in PROJECT["optional-dependencies"]
 
@@ -331,7 +334,7 @@ def public(module):
 
 @pytest.mark.parametrize(
     "module",
-    [gr, kit, testing, gemm_router_transformers, gemm_router_vllm],
+    [gr, kit, testing, gemm_router_sglang, gemm_router_transformers, gemm_router_vllm],
     ids=lambda module: module.__name__,
 )
 def test_each_public_name_has_a_docstring(module):

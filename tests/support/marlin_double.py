@@ -151,8 +151,7 @@ def output(c, a, locks, m, n, k, *modes):
     return a.new_empty(m, n) if c is None else c
 
 
-def marlin_gemm(a, c, words, bias, scales, a_scales, outer, zeros, locks, type_id, m, n, k, *modes):
-    assert a_scales is None
+def marlin_gemm(a, c, words, bias, scales, outer, zeros, locks, type_id, m, n, k, *modes):
     c = output(c, a, locks, m, n, k, *modes)
     c.copy_(multiply("_C", a, words, scales, outer, zeros, type_id, n, k))
     if bias is not None:
@@ -161,7 +160,7 @@ def marlin_gemm(a, c, words, bias, scales, a_scales, outer, zeros, locks, type_i
     return c
 
 
-def gptq_marlin_repack(words, k, n, bits, is_a_8bit):
+def gptq_marlin_repack(words, k, n, bits):
     codes = fields(words.T, bits).flatten(1).T
     return marlin_utils_test.marlin_weights(
         codes, k, n, bits, marlin_utils_test.get_weight_perm(bits)
@@ -210,9 +209,9 @@ def moe_align_block_size(ids, experts, rows, places, owners, total, expert_map, 
     total.fill_(used)
 
 
-def moe_wna16_marlin_gemm(a, c, words, bias, scales, a_scales, outer, zeros, locks, *rest):
+def moe_wna16_marlin_gemm(a, c, words, bias, scales, outer, zeros, locks, *rest):
     places, owners, total, factors, rows, top_k, scaled, type_id, m, n, k, *modes = rest
-    assert bias is a_scales is None and top_k == 1 and modes[3:] == [-1, -1, -1]
+    assert bias is None and top_k == 1 and modes[3:] == [-1, -1, -1]
     assert rows in (8, 16, 32, 48, 64) and is_aligned(places, scales, outer)
     assert len(words) == len(scales) and (outer is None or outer.shape == (len(words),))
     c = output(c, a, locks, m, n, k, *modes[:3])

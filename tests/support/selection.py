@@ -10,7 +10,7 @@ import re
 
 import pytest
 
-ENVIRONMENTS = {"vendors", "vllm"}
+ENVIRONMENTS = {"vendors", "vllm", "sglang"}
 OPT_IN = {*ENVIRONMENTS, "arm", "install", "network", "soak"}
 
 

@@ -1,4 +1,4 @@
-"""For the tests marked `vllm`, which need the environment that .ci/vllm.sh makes."""
+"""For the tests marked `vllm`, which need the environment that .ci/engine.sh makes."""
 
 import os
 from importlib.util import find_spec
@@ -34,6 +34,7 @@ def vllm_on_cpu(tmp_path_factory):
         for name in ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"):
             patch.setenv(name, str(tmp_path_factory.mktemp("vllm")))
         vllm_stand_ins.install(patch)
+        patch.setattr("gemm_router_vllm.stock.has_amx", lambda: False)
         yield
 
 

@@ -282,7 +282,7 @@ x, backend = torch.ones(1, 128, dtype=torch.bfloat16), MarlinBackend()
 gr.list_backends(), gr.route(x, x)
 found = gr.explain(x, gr.quantize(x, "int4"), device="sm_80")
 assert found.backend == "marlin"
-assert "+vllm-0.33." in backend.probe(dataclasses.replace(found.problem.device, present=True))
+assert "+vllm-0." in backend.probe(dataclasses.replace(found.problem.device, present=True))
 assert not kit.loaded_library("_C_stable_libtorch.abi3")
 try:
     backend.build(found.problem, *backend.tactics(found.problem))

@@ -136,12 +136,18 @@ def test_each_kernel_has_a_trial_for_each_format():
     }
 
 
+@pytest.mark.parametrize(("version", "scales"), [("0.33.1", (None,)), ("0.35.0", ())])
+def test_only_the_oldest_series_takes_scales_for_x(monkeypatch, version, scales):
+    monkeypatch.setattr(library.metadata, "version", lambda _: version)
+    assert library.no_x_scales() == scales
+
+
 @pytest.mark.parametrize(
     ("version", "reason"),
     [
-        (None, "vLLM is not installed; install 'vllm==0.33.*' for CUDA"),
-        ("0.34.0", "vLLM is 0.34.0, not 0.33;"),
-        ("0.330.0", "vLLM is 0.330.0, not 0.33;"),
+        (None, "vLLM is not installed; install 'vllm==0.36.*' for CUDA"),
+        ("0.34.0", "vLLM is 0.34.0, not one of 0.33, 0.35, 0.36;"),
+        ("0.330.0", "vLLM is 0.330.0, not one of"),
         ("0.33.0+cpu", "this build of vLLM has no _C_stable_libtorch.abi3.so;"),
     ],
 )

@@ -12,7 +12,7 @@ OPTIONS = {
     "compilation_config": {"custom_ops": ["none"]},
     "enable_prefix_caching": False,
     "max_model_len": 64,
-    "max_num_batched_tokens": 64,
+    "max_num_batched_tokens": 32,
     "max_num_seqs": 2,
     "kv_cache_memory_bytes": 32 << 20,
     "gpu_memory_utilization": 0.05,
@@ -29,6 +29,7 @@ def engine(model, **options):
         gc.freeze()  # again, since a shutdown undoes it
 
 
-def generate(llm, prompts, count=8):
+def generate(llm, prompts, count=8, **options):
     sampling = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
-    return [list(r.outputs[0].token_ids) for r in llm.generate(prompts, sampling, use_tqdm=False)]
+    results = llm.generate(prompts, sampling, use_tqdm=False, **options)
+    return [list(result.outputs[0].token_ids) for result in results]

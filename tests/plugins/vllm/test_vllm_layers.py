@@ -1,14 +1,26 @@
-"""vLLM's own loader and layers, with every scheme, on one rank."""
+"""vLLM's own loader and layers, on one rank. test_vllm_experts.py has every scheme."""
+
+from contextlib import suppress
 
 import pytest
 import torch
-from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader.reload.inplace import reload_weights
+import vllm
 
 import gemm_router as gr
-from gemm_router_vllm import methods
-from tests.plugins.vllm.checkpoints import FP8, GPTQ, SCHEMES, gptq, save, tensors_of, write
-from tests.plugins.vllm.layers import MERGED, as_rank, check, linear_layers, load
+from gemm_router_serving.hooks import require_hooks
+from gemm_router_vllm import versions
+from tests.plugins.serving.checkpoints import (
+    FP8,
+    GPTQ,
+    QWEN_MOE,
+    SCHEMES,
+    gptq,
+    save,
+    tensors_of,
+    write,
+)
+from tests.plugins.serving.checks import MERGED, check, linear_layers
+from tests.plugins.vllm.layers import as_rank, load, reload
 
 pytestmark = pytest.mark.vllm
 
@@ -26,33 +38,6 @@ def addresses(model):
     held = [layer.quant_method.packed.weight.parts for layer in linear_layers(model).values()]
     assert {part.data_ptr() for parts in held for part in parts.values()} <= set(listed.values())
     return listed
-
-
-def reload(model, config, tensors):
-    with set_current_vllm_config(config):
-        reload_weights(config, model, iter(tensors.items()), None, True)
-
-
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_it_loads_and_then_reloads_at_the_same_addresses(tmp_path, scheme):
-    folder, stored, twin = write(tmp_path / "model", scheme)
-    model, config = load(folder)
-    check(model, scheme, stored, twin)
-
-    before, (stored, twin) = addresses(model), tensors_of(scheme, seed=1)
-    reload(model, config, stored)
-    check(model, scheme, stored, twin)
-    assert addresses(model) == before
-
-
-@pytest.mark.parametrize(
-    "scheme", ["gptq", "gptq-act-order", "awq", "fp8-static", "fp8-block", "MXFP4"]
-)
-def test_real_weights_replace_dummy_ones(tmp_path, scheme):
-    folder, stored, twin = write(tmp_path / "model", scheme)
-    model, config = load(folder, load_format="dummy")
-    reload(model, config, stored)
-    check(model, scheme, stored, twin)
 
 
 @pytest.mark.parametrize("scheme", ["dense", "gptq-act-order", "W4A16"])
@@ -131,7 +116,7 @@ def test_a_refusal_names_the_scheme_and_the_layer(tmp_path, scheme, config, spoi
     for entry, change in spoil.items():
         old = stored.pop(f"{Q}.{entry}")
         stored |= {f"{Q}.{entry}": change(old)} if change else {}
-    place = f"'model.layers.0.self_attn.qkv_proj' of this {config['quant_method']} checkpoint"
+    place = f"'model.layers.0.self_attn.(qkv|o)_proj' of this {config['quant_method']} checkpoint"
     with pytest.raises(gr.InvalidRequest, match=f"{place}: .*{problem}"):
         load(save(tmp_path / "model", stored, config))
 
@@ -151,11 +136,6 @@ def test_a_missing_dense_tensor_is_named(tmp_path, name):
         load(save(tmp_path / "model", stored, config))
 
 
-def test_dummy_scales_are_valid_ones(tmp_path):
-    model, _ = load(write(tmp_path / "model", "NVFP4")[0], load_format="dummy")
-    assert linear_layers(model)["mlp.down_proj"].quant_method.packed.weight.format == "nvfp4"
-
-
 def test_a_reload_may_leave_out_a_g_idx_that_is_only_checked(tmp_path):
     model, config = load(write(tmp_path / "model", "gptq")[0])
     stored, twin = tensors_of("gptq", seed=1)
@@ -164,10 +144,13 @@ def test_a_reload_may_leave_out_a_g_idx_that_is_only_checked(tmp_path):
 
 
 def test_a_projections_missing_bias_gets_a_warning(tmp_path):
-    stored = tensors_of("gptq")[0]
+    stored = tensors_of("gptq", experts=True)[0]
     del stored[f"{Q}.bias"]
-    with pytest.warns(gr.RouterWarning, match=r"qkv_proj: q_proj\.bias is missing"):
-        load(save(tmp_path / "model", stored, GPTQ))
+    with (
+        pytest.warns(gr.RouterWarning, match=r"qkv_proj: q_proj\.bias is missing"),
+        suppress(ValueError),
+    ):
+        load(save(tmp_path / "model", stored, GPTQ, **QWEN_MOE))  # a newer vLLM raises too
 
 
 def test_an_unknown_key_and_an_unused_bias_get_warnings(tmp_path):
@@ -210,9 +193,8 @@ def test_vllms_batch_invariance_reaches_the_router(tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr(gr, "configure", lambda **settings: asked.append(settings))
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    methods._start.cache_clear()
     load(write(tmp_path / "model", "awq")[0])
-    assert asked == [{"batch_invariant": True}]
+    assert asked[0] == {"batch_invariant": True}
 
 
 def test_a_packed_weight_is_not_offloaded(tmp_path):
@@ -228,10 +210,32 @@ def test_a_reload_that_needs_other_memory_is_refused(tmp_path):
         reload(model, config, stored)
 
 
-def test_another_series_of_vllm_is_refused_only_with_the_option(tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm.__version__", "0.34.0")
-    folder = write(tmp_path / "model", "dense")[0]
-    with pytest.raises(RuntimeError, match=r"needs vLLM 0\.33\.x, and this is 0\.34\.0"):
+def test_weights_are_quantized_while_they_load_and_reload(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMM_ROUTER_QUANTIZE", "int4,group_size=64,act_quant=int8")
+    model, config = load(write(tmp_path / "model", "dense")[0])
+    before, stored = addresses(model), tensors_of("dense", seed=1)[0]
+    reload(model, config, stored)
+    assert addresses(model) == before
+    for name, layer in linear_layers(model).items():
+        whole = torch.cat([stored[f"model.layers.0.{one}.weight"] for one in MERGED[name]])
+        packed, wanted = layer.quant_method.packed, gr.quantize(whole, "int4", group_size=64)
+        assert torch.equal(packed.weight.dequantize(), wanted.dequantize())
+        assert packed.act_quant == "int8"
+    assert torch.equal(model.lm_head.weight, stored["lm_head.weight"])
+
+
+@pytest.mark.every_series
+def test_this_series_is_listed_and_has_every_hook():
+    require_hooks("vLLM", vllm.__version__, versions.SERIES, ["no_such_module"])
+    require_hooks("vLLM", "0.99.0", versions.SERIES, versions.HOOKS)
+
+
+def test_another_series_is_tried_and_a_missing_hook_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm.__version__", "0.99.0")
+    folder, stored, twin = write(tmp_path / "model", "dense")
+    check(load(folder)[0], "dense", stored, twin)
+    monkeypatch.delattr("vllm.transformers_utils.config.get_safetensors_params_metadata")
+    with pytest.raises(RuntimeError, match=r"0\.99\.0 lacks the hook vllm\S*params_metadata"):
         load(folder)
     model, _ = load(folder, quantization=None)
     assert type(model.lm_head.quant_method).__module__.startswith("vllm.")

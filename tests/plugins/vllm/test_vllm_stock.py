@@ -9,9 +9,10 @@ from vllm.platforms.interface import DeviceCapability
 import gemm_router as gr
 from gemm_router_vllm import stock
 from marlin_double import play
-from tests.plugins.vllm.checkpoints import GPTQ, SCHEMES, save, write
+from tests.plugins.serving.checkpoints import GPTQ, SCHEMES, save, write, write_gpt_oss
+from tests.plugins.serving.checks import check, linear_layers
 from tests.plugins.vllm.engines import OPTIONS
-from tests.plugins.vllm.layers import as_rank, check, linear_layers, load
+from tests.plugins.vllm.layers import as_rank, experts_of, load
 
 pytestmark = pytest.mark.vllm
 
@@ -35,6 +36,7 @@ def gpu(monkeypatch):
     )
     monkeypatch.setattr(stock, "current_platform", found)
     monkeypatch.setattr(stock.log, "info_once", lambda text, *args: found.log.append(text % args))
+    monkeypatch.setattr(stock.log, "info", found.log.append)
     return found
 
 
@@ -79,7 +81,7 @@ def test_settings_that_ask_for_the_routers_kernels_get_them(tmp_path, gpu, setti
     gpu.is_rocm = lambda: True
     with gr.settings(**setting):
         assert method(save(tmp_path / "model", {}, GPTQ)) == "gemm_router"
-        assert not stock.keeps_dense()
+        assert not stock.keeps_dense() and not stock.keeps_dense_experts()
 
 
 @pytest.mark.parametrize("reason", [None, "rocm", "invariance", "linear_backend"])
@@ -92,9 +94,23 @@ def test_dense_layers_stay_where_vllm_has_more_than_torchs_kernel(
     model, _ = load(write(tmp_path / "model", "dense")[0], **options)
     layers = [*linear_layers(model).values(), model.lm_head]
     assert {is_routed(layer) for layer in layers} == {reason is None}
-    assert any("Leaving dense layers" in line for line in gpu.log) == (reason is not None)
+    said = "Leaving model.layers.*.mlp.down_proj to vLLM: it has dense kernels"
+    assert any(line.startswith(said) for line in gpu.log) == (reason is not None)
 
 
+def test_dense_experts_stay_with_vllm_and_the_log_says_which_layers_went_where(tmp_path, gpu):
+    model, _ = load(write(tmp_path / "model", "dense", experts=True)[0])
+    assert not is_routed(experts_of(model))
+    said = [line.partition(":")[0] for line in gpu.log]
+    assert "Leaving model.layers.*.mlp.experts to vLLM" in said
+    assert "Routing model.layers.*.mlp.shared_expert.down_proj" in said
+
+
+def test_vllm_keeps_gpt_oss(tmp_path, gpu):
+    assert method(write_gpt_oss(tmp_path / "model", "mxfp4")[0]) == "gpt_oss_mxfp4"
+
+
+@pytest.mark.every_series
 @pytest.mark.usefixtures("marlin_ops")
 @pytest.mark.parametrize(
     ("scheme", "arch", "layout"),
@@ -105,4 +121,6 @@ def test_routed_layers_reach_the_marlin_backend(tmp_path, gpu, scheme, arch, lay
     folder, stored, twin = write(tmp_path / "model", scheme)
     model, _ = load(folder)
     check(model, scheme, stored, twin)
-    assert set(gpu.log) == {f"Routing {SCHEMES[scheme][2]} weights in layout {layout}"}
+    assert (
+        f"Routing model.layers.*.mlp.down_proj: {SCHEMES[scheme][2]} in layout {layout}" in gpu.log
+    )

@@ -1,4 +1,4 @@
-"""The parts of the vLLM plugin that need no vLLM. The files beside it have the rest."""
+"""What the plugins for vLLM and SGLang share, as far as it needs neither engine."""
 
 import gc
 import sys
@@ -12,10 +12,11 @@ import gemm_router as gr
 import gemm_router_vllm
 from gemm_router.device import runtime
 from gemm_router_checkpoints.schemes import BLOCK, TENSOR, Scheme
-from gemm_router_vllm.checkpoint import Checkpoint
-from gemm_router_vllm.entries import Share, plan_entries, read_weight
-from gemm_router_vllm.packed import Packed
-from gemm_router_vllm.versions import refusal
+from gemm_router_serving.checkpoint import Checkpoint
+from gemm_router_serving.entries import Share, plan_entries, read_weight
+from gemm_router_serving.hooks import require_hooks
+from gemm_router_serving.packed import Packed
+from gemm_router_serving.quantizing import requested
 from oracle import close, expected
 
 pytestmark = pytest.mark.all_backends
@@ -38,22 +39,48 @@ def scheme_of(config, name="layers.1.qkv"):
     return Checkpoint(config).scheme(name, MERGED)
 
 
-@pytest.mark.parametrize("version", ["0.33.0", "0.33.2+cpu", "0.33.1rc1.dev5+g12"])
-def test_the_series_that_was_run_is_accepted(version):
-    assert refusal(version) is None
+@pytest.mark.parametrize("version", ["0.35.0", "0.36.2+cpu", "0.36.1rc1.dev5+g12"])
+def test_a_series_that_was_tested_is_not_searched(version, caplog):
+    require_hooks("vLLM", version, ["0.35", "0.36"], ["no_such_module"])
+    assert not caplog.text
 
 
-@pytest.mark.parametrize("version", ["0.32.9", "0.34.0", "0.330.0", "dev"])
-def test_another_series_is_refused(version):
-    assert f"needs vLLM 0.33.x, and this is {version}" in refusal(version)
+@pytest.mark.parametrize("version", ["0.34.9", "0.37.0", "0.360.0", "dev"])
+def test_another_is_tried_unless_it_lacks_a_hook(version, caplog):
+    require_hooks("vLLM", version, ["0.35", "0.36"], ["json:loads"])
+    assert f"tested with vLLM 0.35 and 0.36; trying {version}" in caplog.text
+    for hook, named in ("json:JSONDecoder.gone", "json.JSONDecoder.gone"), ("gone:it", "'gone'"):
+        with pytest.raises(RuntimeError, match=f"{version} lacks .*{named}"):
+            require_hooks("vLLM", version, ["0.35", "0.36"], ["json:loads", hook])
 
 
-def test_a_vllm_that_lacks_the_hooks_still_starts(monkeypatch, caplog):
-    old = types.ModuleType("vllm")
-    old.__version__ = "0.6.0"
-    monkeypatch.setitem(sys.modules, "vllm", old)
+def test_a_vllm_that_cannot_take_the_option_still_starts(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "vllm", types.ModuleType("vllm"))
     gemm_router_vllm.register()
-    assert "this is 0.6.0" in caplog.text
+    assert "needs a hook that this vLLM lacks (No module named 'vllm.envs'" in caplog.text
+
+
+def test_the_setting_to_quantize(monkeypatch):
+    assert requested(is_quantized=True) is None
+    monkeypatch.setenv("GEMM_ROUTER_QUANTIZE", "int4, group_size=-1,symmetric=false,act_quant=int8")
+    assert requested(False) == ("int4", {"group_size": -1, "symmetric": False}, "int8")
+    with pytest.raises(gr.InvalidRequest, match="quantized already"):
+        requested(is_quantized=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("int5", "int5"),
+        ("int4,64", "it is not FORMAT,option=value"),
+        ("int4,size=64", "size"),
+        ("int4,act_quant=int3", "int3"),
+    ],
+)
+def test_a_mistake_in_that_setting_is_named(monkeypatch, text, problem):
+    monkeypatch.setenv("GEMM_ROUTER_QUANTIZE", text)
+    with pytest.raises(gr.InvalidRequest, match=f"GEMM_ROUTER_QUANTIZE='{text}': .*{problem}"):
+        requested(is_quantized=False)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +138,7 @@ def test_the_tensors_names_outrank_the_config_and_follow_a_rename():
     ("config", "problem"),
     [
         ({"quant_method": "hqq"}, "the schemes that it reads are"),
-        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "reads are gptq, .*, fp8$"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "reads are gptq, .*, mxfp4$"),
         (GPTQ | {"quant_method": "auto-round"}, "the schemes that it reads are"),
         (GPTQ | {"rotation": "hadamard"}, "rotation='hadamard'"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ is not one of"),
@@ -186,7 +213,7 @@ def test_a_graph_without_guards_serves_any_weight_of_its_shape():
 def test_a_copied_token_is_refused():
     packed, x = Packed(torch.randn(48, 64)), torch.randn(2, 64)
     with pytest.raises(gr.InvalidRequest, match="inputs were copied"):
-        torch.ops.gemm_router_vllm.linear(x, packed.token.clone(), None, 48)
+        torch.ops.gemm_router_serving.linear(x, packed.token.clone(), None, 48)
 
 
 def test_a_capture_after_a_warm_up_plans_nothing(monkeypatch):
@@ -196,7 +223,7 @@ def test_a_capture_after_a_warm_up_plans_nothing(monkeypatch):
     packed(x, None)
     before = gr.stats()
     monkeypatch.setattr(runtime("cpu"), "capturing", lambda: True)
-    close(torch.ops.gemm_router_vllm.linear(x, packed.token, None, 64), expected(x, weight))
+    close(torch.ops.gemm_router_serving.linear(x, packed.token, None, 64), expected(x, weight))
     assert gr.stats() == before
 
 

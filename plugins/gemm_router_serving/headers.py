@@ -1,6 +1,6 @@
 """Compares a layer's tensors on disk with those that its config calls for.
 
-vLLM's loaders would cut a larger tensor down to size, and cast one of another type, in silence.
+The engines would cut a larger tensor down to size, and cast one of another type, in silence.
 """
 
 import math
@@ -11,8 +11,8 @@ import torch
 
 import gemm_router as gr
 from gemm_router_checkpoints.schemes import Scheme
-from gemm_router_vllm.checkpoint import Stored
-from gemm_router_vllm.entries import Share, plan_entries
+from gemm_router_serving.checkpoint import Stored
+from gemm_router_serving.entries import Share, plan_entries
 
 _FLOATS, _INDICES = ("F32", "F16", "BF16"), ("I32", "I64")
 # The types on disk that a parameter of each type takes. The other parameters are floats.
@@ -37,8 +37,8 @@ def check_headers(projections: Mapping[str, Stored], scheme: Scheme, share: Shar
 def partly_stored(projections: Mapping[str, Stored]) -> list[str]:
     """The dense tensors that some of a merged layer's projections have, and others lack.
 
-    vLLM counts such a parameter as loaded. It cannot be refused, since some models supply the rest
-    themselves, as Whisper does with its keys' bias.
+    An engine counts such a parameter as loaded. It cannot be refused, since some models supply the
+    rest themselves, as Whisper does with its keys' bias.
     """
     return [
         f"{projection}.{name}"
@@ -55,7 +55,7 @@ def _check_projection(projection: str, stored: Stored, scheme: Scheme, share: Sh
     unknown = sorted(
         name for name in stored.keys() - planned.keys() if not _OPTIONAL.fullmatch(name)
     )
-    # With both, the model may rename one to the other as it loads. If it does not, vLLM raises.
+    # With both, the model may rename one to the other as it loads. If not, loading fails.
     if missing and not unknown:
         raise gr.Unsupported(f"its {missing[0]} is missing from {projection}")
     if unknown and not missing:

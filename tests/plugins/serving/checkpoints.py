@@ -1,4 +1,4 @@
-"""Writes small quantized Llamas, each beside a dense twin that holds the same values.
+"""Writes small quantized models, each beside a dense twin that holds the same values.
 
 compressed-tensors writes its own bytes. The other schemes are written here, after their layouts.
 """
@@ -35,6 +35,29 @@ LLAMA = {
     "attention_bias": True,
     "tie_word_embeddings": False,
     "max_position_embeddings": 64,
+}
+EXPERTS, INNER = 4, 256
+QWEN_MOE = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": 2,
+    "norm_topk_prob": False,
+    "moe_intermediate_size": INNER,
+    "shared_expert_intermediate_size": INNER,
+}
+# The same block, without the norms of queries and keys. SGLang's Qwen3 has no shared expert.
+OLDER_QWEN = {"architectures": ["Qwen2MoeForCausalLM"], "model_type": "qwen2_moe"}
+GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "intermediate_size": 96,  # three blocks of 32, so the second of two ranks is short
+    "head_dim": 64,
+    "num_local_experts": EXPERTS,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 7.0,
+    "layer_types": ["full_attention"],
+    "dtype": "bfloat16",
 }
 
 
@@ -101,24 +124,36 @@ def modelopt_mxfp8(w):
     return {"weight": codes, "weight_scale": (powers + 127).byte()}, codes.float() * scales
 
 
-def compressed(preset, **changes):
+def compressed_act_order():
+    """compressed-tensors no longer writes it."""
+    config = compressed("W4A16")[0]
+    config["config_groups"]["all"]["weights"]["actorder"] = "group"
+
+    def write(w):
+        old, values = gptq(w, group=128, act_order=True)
+        entries = {"weight_packed": old["qweight"].T, "weight_scale": old["scales"].T}
+        return entries | {
+            "weight_g_idx": old["g_idx"],
+            "weight_shape": torch.tensor(w.shape),
+        }, values
+
+    return config, write
+
+
+def compressed(preset):
     scheme = preset_name_to_scheme(preset, ["Linear"])
-    scheme.weights = scheme.weights.model_copy(update=changes)
     arguments, inputs = scheme.weights, scheme.input_activations
     storage = infer_module_format(torch.nn.Linear, scheme).value
     compressor = BaseCompressor.get_value_from_registry(storage)
 
     @torch.compiler.set_stance("force_eager")  # it would compile its rounding to FP4
     def write(w):
-        (n, k), state, order = w.shape, {"weight": w}, slice(None)
+        (n, k), state = w.shape, {"weight": w}
         size = arguments.group_size if (arguments.group_size or 0) > 0 else k
-        if arguments.actorder == "group":
-            g_idx = torch.randperm(k, generator=torch.Generator().manual_seed(1)) // size
-            state["weight_g_idx"], order = g_idx.int(), g_idx.argsort()
         blocks = {
             "tensor": w.view(1, -1),
             "block": w.view(n // 128, 128, k // 128, 128).transpose(1, 2).flatten(2),
-        }.get(arguments.strategy, w[:, order].view(n, -1, size))
+        }.get(arguments.strategy, w.view(n, -1, size))
         if arguments.strategy == "tensor_group":
             state["weight_global_scale"] = generate_gparam(w.min(), w.max())
         scale, zero = calculate_qparams(
@@ -190,7 +225,7 @@ SCHEMES = {
     "modelopt-nvfp4": (modelopt("NVFP4", 16), modelopt_nvfp4, "nvfp4", "nvfp4"),
     "modelopt-nvfp4a16": (modelopt("W4A16_NVFP4", 16), modelopt_nvfp4, "nvfp4", None),
     "W4A16": (*compressed("W4A16"), "int4", None),
-    "W4A16-act-order": (*compressed("W4A16", actorder="group"), "int4", None),
+    "W4A16-act-order": (*compressed_act_order(), "int4", None),
     "W4A16_ASYM": (*compressed("W4A16_ASYM"), "int4", None),
     "W8A16": (*compressed("W8A16"), "int8", None),
     "W8A8": (*compressed("W8A8"), "int8", "int8"),
@@ -203,7 +238,7 @@ SCHEMES = {
 }
 
 
-def tensors_of(scheme, seed=0, left_dense=(), head=False):
+def tensors_of(scheme, seed=0, left_dense=(), head=False, experts=False):
     """The checkpoint's tensors, and its twin's, whose weights are exact in float32."""
     torch.manual_seed(seed)
     shared = {
@@ -214,12 +249,25 @@ def tensors_of(scheme, seed=0, left_dense=(), head=False):
     }
     stored, twin = {}, {}
     shapes = {f"model.layers.0.{name}": shape for name, shape in PROJECTIONS.items()}
+    if experts:
+        mlp = "model.layers.0.mlp"
+        shapes = {name: shape for name, shape in shapes.items() if not name.startswith(mlp)}
+        for name in ("shared_expert", *(f"experts.{e}" for e in range(EXPERTS))):
+            shapes |= {f"{mlp}.{name}.{part}_proj": (INNER, WIDTH) for part in ("gate", "up")}
+            shapes[f"{mlp}.{name}.down_proj"] = (WIDTH, INNER)
+        if experts != "older":
+            shared |= {f"model.layers.0.self_attn.{x}_norm.weight": torch.ones(64) for x in "qk"}
+        # The gates read one input each, so no rounding changes which experts are chosen.
+        picks = torch.eye(EXPERTS + 1, WIDTH).split(EXPERTS)
+        shared[f"{mlp}.gate.weight"], shared[f"{mlp}.shared_expert_gate.weight"] = (
+            pick.clone() for pick in picks
+        )
     for name, (n, k) in (shapes | {"lm_head": (VOCABULARY, WIDTH)}).items():
         plain = name.endswith(left_dense) or (name == "lm_head" and not head)
         write = dense if plain else SCHEMES[scheme][1]
         entries, twin[f"{name}.weight"] = write(torch.randn(n, k) / k**0.5)
         stored |= {f"{name}.{entry}": t for entry, t in entries.items()}
-        if "self_attn" in name:
+        if "self_attn" in name and not (experts and "o_proj" in name):
             shared[f"{name}.bias"] = torch.randn(n).bfloat16() / 4
     return stored | shared, twin | shared
 
@@ -235,4 +283,39 @@ def save(folder, tensors, quantization=None, **changes):
 def write(folder, scheme, **options):
     """Save a checkpoint, and return its folder, its tensors and its twin's."""
     stored, twin = tensors_of(scheme, **options)
-    return save(folder, stored, SCHEMES[scheme][0]), stored, twin
+    model = {True: QWEN_MOE, "older": QWEN_MOE | OLDER_QWEN}.get(options.get("experts"), {})
+    return save(folder, stored, SCHEMES[scheme][0], **model), stored, twin
+
+
+def gpt_oss_tensors(seed=0):
+    """In MXFP4, and its twin's, whose experts are `[E, K, N]`."""
+    shared = {name: t for name, t in tensors_of("dense", seed)[0].items() if ".mlp." not in name}
+    mlp, inner, stored, twin = "model.layers.0.mlp", GPT_OSS["intermediate_size"], {}, {}
+    shared["model.layers.0.self_attn.sinks"] = torch.zeros(4)
+    shared[f"{mlp}.router.weight"] = torch.eye(EXPERTS, WIDTH)
+    shared[f"{mlp}.router.bias"] = torch.zeros(EXPERTS)
+    for name, n, k in (("gate_up_proj", 2 * inner, WIDTH), ("down_proj", WIDTH, inner)):
+        name, sizes = f"{mlp}.experts.{name}", torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        codes = torch.randint(16, (EXPERTS, n, k // 32, 32))
+        powers = torch.randint(-5, -3, codes.shape[:-1])
+        stored[f"{name}_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).byte()
+        stored[f"{name}_scales"] = (powers + 127).byte()
+        values = torch.cat([sizes, -sizes])[codes] * powers[..., None].exp2()
+        twin[name] = values.flatten(2).mT.bfloat16()
+        shared[f"{name}_bias"] = torch.randn(EXPERTS, n).bfloat16()
+    return stored | shared, twin | shared
+
+
+def write_gpt_oss(folder, format):
+    """Save it in `mxfp4` or in `bf16`, and return the folder and the twin's tensors."""
+    stored, twin = gpt_oss_tensors()
+    if format == "bf16":
+        return save(folder, twin, **GPT_OSS), twin
+    left = [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ]
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": left}
+    return save(folder, stored, config, **GPT_OSS), twin

@@ -169,11 +169,11 @@ def read_weight(
     share: Share,
     by_row: bool = False,
 ) -> gr.QTensor:
-    """The weight, with every projection's exact values.
+    """The weight, or a stack of experts, with every projection's exact values.
 
     Where the projections' scales differ, or with `by_row`, each row gets its projection's.
     """
-    tensors = {}
+    tensors, stack = {}, loaded[next(iter(entries))].shape[:-2]
     for name, entry in entries.items():
         tensor = loaded[name]
         if name.endswith("g_idx") and not scheme.act_order:
@@ -182,7 +182,11 @@ def read_weight(
         if entry.fill:
             gr.require(not _is_unloaded(entry, tensor), f"its {name} is missing or invalid")
         if entry.each:
-            tensor = _merge(name, tensor.view(len(share.rows), *entry.shape), share, by_row)
+            each = tensor.view(*stack, len(share.rows), *entry.shape).movedim(len(stack), 0)
+            # A stack of INT4 has no way to hold one scale for each matrix.
+            tensor = _merge(name, each, share, by_row or bool(stack and scheme.words))
+        elif stack and len(entry.shape) == 1:  # a scale for each row
+            tensor = tensor[..., None]
         tensors[name] = tensor
     return weights.read_weight(tensors, scheme)
 
@@ -198,14 +202,32 @@ def _require_in_order(each: torch.Tensor, scheme: Scheme, share: Share) -> None:
 
 
 def _merge(name: str, each: torch.Tensor, share: Share, by_row: bool) -> torch.Tensor:
+    """`each` has the projections first, and then the experts if there are any."""
     if name == "weight_shape":
         return each.new_tensor([share.n, share.k])
     if name.startswith("input_"):  # the widest range, so that no projection's input is clipped
-        return each.min() if name == "input_global_scale" else each.max()
+        return each.amin(0) if name == "input_global_scale" else each.amax(0)
     same = bool((each == each[0]).all())
     if name.endswith("g_idx"):
         gr.require(same, f"its projections have different {name}")
         return each[0].clone()
     if same and not by_row:
-        return each[0].clone()
-    return each.repeat_interleave(torch.tensor(share.rows, device=each.device))[:, None]
+        return each[0, ..., None, None].clone() if each.dim() > 1 else each[0].clone()
+    rows = torch.tensor(share.rows, device=each.device)
+    return each.movedim(0, -1).repeat_interleave(rows, -1)[..., None]
+
+
+def has_row_scales(weight: gr.QTensor) -> bool:
+    """Whether a reload needs `by_row` to keep this form, even if its projections' scales agree."""
+    scales = weight.parts.get("global_scale", weight.parts["scales"])
+    return scales.dim() > 1 and scales.shape[-2] > 1
+
+
+def make_up(name: str, entry: Entry, tensor: torch.Tensor, act_order: bool) -> None:
+    """Give an entry a valid value. The engines' dummy scales may be negative, or no number."""
+    if name.endswith("global_scale") or name in ("weight_scale_2", "input_scale"):
+        tensor.fill_(1)
+    elif "scale" in name:
+        tensor.fill_(2.0**-9 if entry.dtype.is_floating_point else 127 - 9)
+    elif entry.dtype == torch.int32:
+        tensor.fill_(0 if name.endswith("g_idx") and act_order else entry.fill)

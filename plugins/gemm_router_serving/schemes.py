@@ -1,4 +1,4 @@
-"""The schemes that the plugin serves, each with the rounding of its inputs."""
+"""The schemes that the plugins serve, each with the rounding of its inputs."""
 
 import gemm_router as gr
 from gemm_router_checkpoints.config import QuantizationConfig
@@ -6,7 +6,7 @@ from gemm_router_checkpoints.inputs import inputs_of
 from gemm_router_checkpoints.keys import Config
 from gemm_router_checkpoints.schemes import BLOCK, READERS, TENSOR, UNSTATED, Scheme
 
-_METHODS = ("gptq", "awq", "compressed-tensors", "modelopt", "fp8")
+_METHODS = ("gptq", "awq", "compressed-tensors", "modelopt", "fp8", "mxfp4")
 _MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4", "W4A16_NVFP4")
 
 
@@ -26,7 +26,6 @@ def _compressed_tensors(scheme: Scheme, group: Config) -> Scheme:
 def require_served(config: QuantizationConfig) -> None:
     """Refuse a whole checkpoint, which the transformers adapter may be able to read."""
     method, known = config.method, ", ".join(_METHODS)
-    gr.require(method != "mxfp4", "only experts are stored that way, and those must be dense")
     gr.require(method in _METHODS, f"the schemes that it reads are {known}")
     if config.obstacle:
         raise gr.Unsupported(config.obstacle)
