@@ -99,9 +99,9 @@ class _Outline:
         return product | {"n": n, "k": k}
 
     def _joined(self, name: str, module: Any) -> Iterator[Product]:
-        """Each layer of a module that stands for one or several of the stock model's."""
-        for own, layer in module.named_children():
-            stock = [key.removesuffix(".weight") for key in module._stored_as[f"{own}.weight"]]
+        """The two layers of a fused MLP. Gate and up stay apart if they are stored differently."""
+        for own, stock in ((module._joined, module._pair), (module._output, ())):
+            layer, stock = getattr(module, own), stock or (own,)
             first, *others = (self._linear(f"{name}.{one}", layer, len(stock)) for one in stock)
             alike = all(other | {"name": first["name"]} == first for other in others)
             if not others or (alike and not first.get("act_order")):
@@ -116,7 +116,8 @@ class _Outline:
         top_k = next((value for value in found if isinstance(value, int)), None)
         if top_k is None:
             raise gr.Unsupported(f"nothing says how many experts of {name} a token chooses")
-        for own, stock in (("gate_up_proj", "gate_proj"), ("down_proj", "down_proj")):
+        first = "up_proj" if isinstance(module.gate_up_proj.activation, str) else "gate_proj"
+        for own, stock in (("gate_up_proj", first), ("down_proj", "down_proj")):
             storage = self._storage(f"{name}.0.{stock}", of_experts=True)
             product = self._product(f"{name}.{own}", getattr(module, own), storage)
             down = own == "down_proj"

@@ -61,7 +61,8 @@ def glu_call():
 def quantizing_call():
     x, w = operands()
     q = gr.quantize(w, "int8")
-    close(gr.route(x, q, act_quant="int8"), gr.route(x, q, act_quant="int8", backend="torch"))
+    scale = x.abs().amax(-1, keepdim=True) / 127
+    close(gr.route(x, q, act_quant="int8"), expected((x / scale).round() * scale, q))
 
 
 def moe_call():

@@ -47,7 +47,7 @@ def test_a_later_field_reaches_the_key_the_guards_and_the_checks(gate):
     assert keys[0] != keys[1]
     with pytest.raises(TypeError):  # until `Call` has the field too
         Call.of(keys[1])
-    outline = fast_path._bind()[2]
+    outline = fast_path._bind()[-1]
     (one, _), (other, tensors) = (outline(x, w, extras, Options()) for extras in (plain, gated))
     assert one != other and tensors[-1] is gate
     with pytest.raises(gr.InvalidRequest, match="out overlaps gate"):

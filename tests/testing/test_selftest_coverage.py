@@ -1,5 +1,6 @@
 """The self-test reaches what real layers run by default, with few enough builds to wait for."""
 
+import collections
 import functools
 
 import pytest
@@ -17,6 +18,7 @@ from gemm_router_triton import passes, products
 
 pytestmark = pytest.mark.all_backends
 
+BLOCKWISE = ("q4_k", "q5_k", "q6_k", "q5_0", "q5_1", "nf4", "fp4")
 OPERANDS = [
     *({"dtype": dtype} for dtype in ("bf16", "f16", "f32")),
     *({"format": name, "dtype": dtype} for name in FORMATS for dtype in ("bf16", "f16")),
@@ -74,9 +76,14 @@ def test_triton_builds_few_kernels_and_each_pass_meets_every_option():
     device = gr.probe("sm_90")
     found = list(steps(registry.entries()["triton"], device))
     run = [one for step in found for one in step.passes]
-    programs = [products.product(c.inner, c.tactic.config) for step in found for c in step.choices]
-    programs += [passes.PASSES[kind](problem) for kind, problem in run if kind in passes.PASSES]
-    assert len({build for program in programs for build in program.builds}) < 330
+    builds = collections.defaultdict(set)
+    for c in (c for step in found for c in step.choices):
+        builds[c.inner.weight.format].update(products.product(c.inner, c.tactic.config).builds)
+    for kind, problem in run:
+        if kind in passes.PASSES:
+            builds[kind].update(passes.PASSES[kind](problem).builds)
+    assert all(len(builds.pop(name)) < 20 for name in BLOCKWISE)
+    assert len(set().union(*builds.values())) < 330
 
     def options(some):
         return {(kind, feature) for kind, problem in some for feature in problem.features}

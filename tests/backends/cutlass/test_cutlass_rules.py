@@ -13,7 +13,7 @@ import installs
 from gemm_router.registry import Entry
 from gemm_router.routing.ranking.rank import Ranking
 from gemm_router.testing import Case
-from gemm_router.testing.suite import _in_layout, choices
+from gemm_router.testing.suite import choices, in_each_layout
 from gemm_router_cutlass import builds, toolkit
 from gemm_router_cutlass.families import ARCHS
 from gemm_router_cutlass.layout import FRAGMENTS
@@ -26,9 +26,13 @@ NVFP4 = {"format": "nvfp4", "act_quant": "nvfp4"}
 SIZES = (64, 256, 512)
 
 
+def in_layout(problem, layout):
+    every = {one.weight.layout: one for one in in_each_layout(ENTRY, problem)}
+    return every[layout.name] if layout else problem
+
+
 def ask(arch, case, layout=None):
-    problem = case.problem(arch)
-    return Ranking(_in_layout(problem, layout) if layout else problem, [ENTRY])
+    return Ranking(in_layout(case.problem(arch), layout), [ENTRY])
 
 
 def sources(arch, case):
@@ -133,7 +137,7 @@ def test_every_epilogue_and_size_shares_the_plain_products_builds(options, fused
 def test_the_default_tile_follows_m(arch, options, layout, best):
     problem = Case(1, 16, 64, **options).problem(arch)
     problem = replace(problem, weight=problem.weight._replace(shape=(4096, 64)))
-    problem = _in_layout(problem, layout) if layout else problem
+    problem = in_layout(problem, layout)
     for m, tile in best.items():
         ranking = Ranking(problem.with_rows(m), [ENTRY]).choices
         assert str(ranking[0].tactic.config.tile) == tile

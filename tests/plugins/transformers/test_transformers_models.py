@@ -17,7 +17,9 @@ from tests.plugins.transformers.tiny_models import FAMILIES, IDS, assert_alike, 
 pytestmark = pytest.mark.all_backends
 
 FUSED = {"llama", "qwen2", "gemma2", "gemma3", "phi3", "qwen2_moe", "gemma4", "llama4"}
-WITH_EXPERTS = {"mixtral", "granitemoe", "gpt_oss", "qwen2_moe", "gemma4", "llama4"}
+EXPERT_LAYERS = {"nemotron_h": 1} | dict.fromkeys(
+    ["mixtral", "granitemoe", "gpt_oss", "qwen2_moe", "gemma4", "llama4"], 2
+)
 
 
 def generated(model):
@@ -34,7 +36,7 @@ def test_a_dense_model_matches_stock_and_saves_as_stock(family, tmp_path):
     assert type(model) is type(stock) and report.left.keys() == routers and not report.unfused
     assert not any(type(m) in (nn.Linear, transformers.Conv1D) for m in model.modules())
     assert len(report.fused) == 2 * (family in FUSED)
-    assert len(report.experts) == 2 * (family in WITH_EXPERTS)
+    assert len(report.experts) == EXPERT_LAYERS.get(family, 0)
     assert_alike(model, stock)
     if stock.can_generate():
         assert torch.equal(generated(model), generated(stock))
