@@ -10,7 +10,7 @@ import gemm_router as gr
 from gemm_router_serving.checkpoint import GPT_OSS
 from gemm_router_serving.entries import Share
 from gemm_router_serving.packed import Activation, PackedExperts, Weight
-from gemm_router_serving.parameters import is_swapped, swap_in, swap_out
+from gemm_router_serving.parameters import is_swapped, refuse_to_load, swap_in, swap_out
 from gemm_router_serving.source import Source
 from gemm_router_serving.stacks import Stack
 from gemm_router_serving.warming import form_of, sizes, warm
@@ -122,7 +122,22 @@ class Experts:
                 self._stacks[stack].load(name, param.data, loaded_weight, place)
         return bool(experts)
 
-    _load.supports_moe_loading = True  # type: ignore[attr-defined]  # vLLM's models look for it
+    def _load_late(
+        self,
+        param: Any,
+        loaded_weight: torch.Tensor,
+        weight_name: str,
+        shard_id: str | None,
+        expert_id: int | None = None,
+        return_success: bool = False,
+    ) -> bool:
+        """A reload packs a layer once this rank's experts are in. Other ranks' may follow."""
+        if expert_id is None or list(self._local(param, expert_id)):
+            refuse_to_load()
+        return False
+
+    # vLLM's models look for this.
+    _load.supports_moe_loading = _load_late.supports_moe_loading = True  # type: ignore[attr-defined]
 
     def _read(self, layer: nn.Module, stack: str) -> Weight:
         source = self._source
@@ -150,7 +165,8 @@ class Experts:
             else:
                 self.packed.reload(gate_up, down)
         held = dict(zip(self._codes, (self.packed.gate_up, self.packed.down), strict=True))
-        swap_in(layer, [f"{s}_{name}" for s in _STACKS for name in self._entries[s]], held)
+        loaded = [f"{stack}_{name}" for stack in _STACKS for name in self._entries[stack]]
+        swap_in(layer, loaded, held, self._load_late)
         if is_first:
             self._announce(layer, self.packed)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -53,35 +53,39 @@ def make_parameter(kinds: Any, entry: Entry, share: Share, loader: Callable[...,
     return kind(data=torch.full(shape, entry.fill, dtype=entry.dtype), weight_loader=loader, **dims)
 
 
-def _refuse_to_load(*_: object, **__: object) -> None:
+def refuse_to_load(*_: object, **__: object) -> NoReturn:
+    """The loader of a parameter that has been packed."""
     raise gr.InvalidRequest(
         f"{NAME} has packed this weight, so it can be updated only by a reload of the whole layer"
     )
 
 
-def swap_in(layer: nn.Module, loaded: Iterable[str], packed: Mapping[str, gr.QTensor]) -> None:
+def swap_in(
+    layer: nn.Module,
+    loaded: Iterable[str],
+    packed: Mapping[str, gr.QTensor],
+    loader: Callable[..., Any] | None = None,
+) -> None:
     """Free the `loaded` parameters, and list the packed weights' parts in their place.
 
     `packed` is keyed by the codes' names. An empty tensor keeps each of those names, for code that
-    wants their dtype or device.
+    wants their dtype or device. With a `loader` for what may still arrive, every name is kept.
     """
-    held = {}
-    for codes, weight in packed.items():
-        old = getattr(layer, codes)
-        held[codes] = torch.empty(0, dtype=old.dtype, device=old.device)
-        held |= {f"packed_{codes}_{name}": part for name, part in weight.parts.items()}
     for name in loaded:
+        old = getattr(layer, name)
         delattr(layer, name)
-    for name, tensor in held.items():
-        parameter: Any = nn.Parameter(tensor, requires_grad=False)
-        if name in packed:
-            parameter.weight_loader = _refuse_to_load
-        layer.register_parameter(name, parameter)
+        if loader or name in packed:
+            empty: Any = nn.Parameter(old.data.new_empty(0), requires_grad=False)
+            empty.weight_loader, empty.is_swapped = loader or refuse_to_load, True
+            layer.register_parameter(name, empty)
+    for codes, weight in packed.items():
+        for name, part in weight.parts.items():
+            layer.register_parameter(f"packed_{codes}_{name}", nn.Parameter(part, False))
 
 
 def is_swapped(parameter: torch.Tensor) -> bool:
-    """Whether it is the empty tensor that `swap_in` left."""
-    return getattr(parameter, "weight_loader", None) is _refuse_to_load
+    """Whether it is an empty tensor that `swap_in` left."""
+    return hasattr(parameter, "is_swapped")
 
 
 def swap_out(layer: nn.Module) -> None:
