@@ -55,8 +55,8 @@ def run(dtype: torch.dtype) -> None:
 def run_stack(quantize: str | None) -> None:
     """A layer's share of a stack, so that a compiled graph's guards count."""
     stock = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(_LAYERS)))
-    for layer in stock.requires_grad_(False):
-        layer.weight.copy_(torch.eye(32).roll(1, 0))  # which every format holds exactly
+    for weight in stock.requires_grad_(False).parameters():
+        weight.copy_(torch.eye(32).roll(1, 0))  # which every format holds exactly
     ours, x, kind = copy.deepcopy(stock), torch.randn(1, 32), quantize or "f32"
     gr.convert(ours, quantize)
     compare(f"`Linear`, {kind}", lambda: ours(x), lambda: stock(x), 1, _LAYERS)

@@ -142,11 +142,12 @@ class Request:
             return values
         return self._reordered(quantize(values, self.format, **self.quantize_options))
 
-    def _reordered(self, weight: Any) -> Any:
+    def _reordered(self, weight: QTensor) -> QTensor:
         """With act-order, the groups are in reverse."""
         if not self.act_order or weight.parts["scales"].shape[-1] == 1:
             return weight
         block, spare = weight._operand.block, FORMATS[self.format].codes.spare(self.k)
+        assert block is not None
         in_order = torch.arange(self.k, dtype=torch.int32, device=weight.device) // block[1]
         parts = {**weight.parts, "g_idx": in_order.flip(0)}
         return QTensor(*describe_parts(self.format, parts, spare=spare, block=block))

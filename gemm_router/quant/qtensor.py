@@ -158,7 +158,7 @@ class QTensor:
         """The size of all its parts."""
         return sum(part.nbytes for part in self._parts.values())
 
-    def with_parts(self, mapping: Mapping[str, torch.Tensor]) -> Self:
+    def with_parts(self, mapping: Mapping[str, torch.Tensor]) -> "QTensor":
         """The same tensor around other parts, uncopied. Parts left out of `mapping` are shared."""
         self._check_forms({name: check_part(name, part) for name, part in mapping.items()})
         parts = self._parts | dict(mapping)

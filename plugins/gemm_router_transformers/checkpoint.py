@@ -186,7 +186,8 @@ class Checkpoint(StoredWeights):
         owner = target.rpartition(".")[0]
         module, (above, _, own) = modules[owner], owner.rpartition(".")
         if "experts" in modules[above]._modules and own in ("gate", "router"):
-            called = (own, "weight") not in uses(type(modules[above])).attributes
+            holder: type = type(modules[above])
+            called = (own, "weight") not in uses(holder).attributes
             if not (called and type(module) is nn.Linear):
                 self.expanded[target] = "the model reads a router's weight directly"
         elif isinstance(module, nn.Embedding):

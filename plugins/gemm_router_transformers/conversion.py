@@ -177,9 +177,13 @@ class Conversion:
         self, checkpoint: StoredWeights, key: str, stock: torch.Tensor, transposed: bool
     ) -> layers.Weight:
         weight = checkpoint.read(key, stock, transposed)
-        as_stored = self._act_quant == AS_STORED and isinstance(weight, gr.QTensor)
-        if as_stored and (act_quant := checkpoint.act_quant(key, weight)):
-            self.act_quants[key] = act_quant
+        as_stored = self._act_quant == AS_STORED
+        if (
+            as_stored
+            and isinstance(weight, gr.QTensor)
+            and (how := checkpoint.act_quant(key, weight))
+        ):
+            self.act_quants[key] = how
         return weight.to(devices.device_of(self._model, key))
 
     def _act_quant_for(self, *keys: str) -> str | None:

@@ -30,7 +30,7 @@ class Embedding(nn.Embedding):
     _stock: type[nn.Embedding] = nn.Embedding
 
     @property
-    def weight(self) -> Any:  # type: ignore[override]
+    def weight(self) -> Any:
         """The holder's, unless another has been assigned."""
         # Dynamo fails at a module with a `QTensor` parameter that it has seen in another module,
         # so it is shown a second object with the same attributes.

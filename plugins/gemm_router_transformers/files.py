@@ -17,7 +17,8 @@ def _first_cut_off(file: str) -> str | None:
         length = min(size, int.from_bytes(stream.read(8), "little"))
         try:
             header = json.loads(stream.read(length))
-            ends = {k: v["data_offsets"][1] for k, v in header.items() if k != "__metadata__"}
+            header.pop("__metadata__", None)
+            ends: dict[str, int] = {k: v["data_offsets"][1] for k, v in header.items()}
             return min((k for k in ends if 8 + length + ends[k] > size), key=ends.__getitem__)
         except (ValueError, LookupError, TypeError, AttributeError):
             return None

@@ -116,15 +116,15 @@ class _Outline:
         top_k = next((value for value in found if isinstance(value, int)), None)
         if top_k is None:
             raise gr.Unsupported(f"nothing says how many experts of {name} a token chooses")
-        first = "up_proj" if isinstance(module.gate_up_proj.activation, str) else "gate_proj"
-        for own, stock in (("gate_up_proj", first), ("down_proj", "down_proj")):
+        gated = not isinstance(module.gate_up_proj.activation, str)
+        first = ("gate_proj", 2) if gated else ("up_proj", 1)
+        for own, stock, parts in (("gate_up_proj", *first), ("down_proj", "down_proj", 0)):
             storage = self._storage(f"{name}.0.{stock}", of_experts=True)
             product = self._product(f"{name}.{own}", getattr(module, own), storage)
-            down = own == "down_proj"
-            experts, n, k = self._ranks.experts(name, *getattr(module, own).weight.shape, down)
+            experts, n, k = self._ranks.experts(name, getattr(module, own).weight.shape, parts)
             rows = top_k * experts / module.num_experts
             sizes = {"experts": experts, "n": n, "k": k, "rows": rows}
-            yield product | sizes | {"name": f"experts.{own}", "summed": down}
+            yield product | sizes | {"name": f"experts.{own}", "summed": not parts}
 
     def products(self) -> Iterator[Product]:
         for name, layer in self._conversion.swaps():

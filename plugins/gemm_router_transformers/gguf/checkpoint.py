@@ -74,7 +74,7 @@ class _Parameter(NamedTuple):
     def _in_order(self, rows: torch.Tensor) -> torch.Tensor:
         if not self.head:
             return rows
-        return rows.unflatten(0, (-1, self.head // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return torch.unflatten(rows, 0, (-1, self.head // 2, 2)).transpose(1, 2).flatten(0, 2)
 
     def blocks(self) -> torch.Tensor:
         first, *others = self.tensors
