@@ -73,9 +73,8 @@ def generate(
     """Seconds to the first token, and for each later one."""
     clock = Clock(on_first)
     with torch.inference_mode():
-        model.generate(
-            prompt, max_new_tokens=count, min_new_tokens=count, do_sample=False, streamer=clock
-        )
+        endless: dict[str, Any] = {"eos_token_id": None, "do_sample": False}
+        model.generate(prompt, max_new_tokens=count, streamer=clock, **endless)
     start, first, *_, last = clock.times
     return first - start, (last - first) / (count - 1)
 

@@ -1,4 +1,4 @@
-"""One token's attention on a CPU, at which torch's own kernel is slow.
+"""Attention on a CPU where torch's kernel is slow: for one token, and under a needless mask.
 
 It is registered under the name "sdpa", in front of transformers' function, and acts only for the
 modules that `route_attention` has marked. A name of its own would be wrong: transformers decides by
@@ -77,8 +77,7 @@ def _is_known(
         if not (given is None or given is False or name in _IGNORED):
             return False
     return (
-        query.shape[2] == 1
-        and query.is_cpu
+        query.is_cpu
         and query.dtype == key.dtype == value.dtype != torch.float64
         and not (query.requires_grad or key.requires_grad or value.requires_grad)
         and not torch.is_autocast_enabled("cpu")
@@ -100,6 +99,20 @@ def _pays(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None) -> 
     return one_row and query.itemsize == 2 and query.numel() * key.shape[2] >= _LEAST_WORK
 
 
+def _is_only_causal(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None) -> bool:
+    """Whether it is a prompt with no padding in an empty static cache.
+
+    transformers masks that, and then torch's kernel computes the hidden half too.
+    """
+    rows, places = query.shape[2], key.shape[2]
+    if type(mask) is not torch.Tensor or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if not 1 < rows < places or mask.shape[2:] != (rows, places):
+        return False
+    order = torch.arange(places, dtype=torch.int32, device="cpu")
+    return torch.equal(mask, (order <= order[:rows, None]).expand_as(mask))
+
+
 def attend(
     module: nn.Module,
     query: torch.Tensor,
@@ -114,9 +127,11 @@ def attend(
     """What transformers' `sdpa_attention_forward` returns."""
     marked = getattr(module, _MARK, False) and not (rest or dropout)
     known = marked and _is_known(query, key, value, attention_mask, others)
-    if known and _pays(query, key, attention_mask) and _may_route():
+    if known and query.shape[2] == 1 and _pays(query, key, attention_mask) and _may_route():
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         return _one_token(query, key, value, attention_mask, scale), None
+    if known and _is_only_causal(query, key, attention_mask):
+        attention_mask, others["is_causal"] = None, True
     return _stock(module, query, key, value, attention_mask, dropout, scaling, *rest, **others)
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, pytorch_utils
 
 import gemm_router as gr
 from gemm_router import kit
-from gemm_router_transformers import devices, embedding, layers, lora, recognition
+from gemm_router_transformers import devices, embedding, layers, lora, pointwise, recognition
 from gemm_router_transformers.attention import route_attention
 from gemm_router_transformers.config import DENSE_FORMATS, GemmRouterConfig
 from gemm_router_transformers.decoding import Decoder, require_compilable
@@ -349,6 +349,7 @@ class Conversion:
         model = self._model
         model.router_report = self.report
         lora.untranspose(model, layers.Conv1D)
+        pointwise.fuse_activations(model)
         if self.report.embeddings:
             model.register_state_dict_post_hook(embedding.share_tied_entries)
         if attention:

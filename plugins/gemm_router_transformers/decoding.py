@@ -10,6 +10,7 @@ from transformers import CompileConfig
 from transformers.generation import GenerationMode
 
 import gemm_router as gr
+from gemm_router_transformers import guards
 from gemm_router_transformers.cache import GrowingLayer, growing_cache, mark_dynamic
 from gemm_router_transformers.projections import Step, find_joints
 
@@ -22,6 +23,9 @@ _ON_CPU = {
     # Or each layer would compute the rotary angles again, and add up the residuals before it.
     "realize_reads_threshold": 1,
 }
+# With no dense layer left, torch's only matmuls are small ones, such as a router's or an adapter's.
+# Calling oneDNN for one of those takes longer than a loop in the graph does.
+_SMALL_MATMULS = {"post_grad_fusion_options": {"decompose_mm_pass": dict[str, int]()}}
 _SHORTEST = 512  # tokens in a cache that cannot grow
 
 
@@ -50,7 +54,7 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         self._model, self._step = model, Step()
         self._joints = find_joints(model, self._step)
-        self._compiled: tuple[CompileConfig, Callable[..., Any]] | None = None
+        self._compiled: tuple[CompileConfig, Callable[..., Any], Callable[..., Any]] | None = None
         for joint in self._joints:
             joint.refresh()
         model._prepare_cache_for_generation = self.prepare_cache
@@ -81,7 +85,8 @@ class Decoder:
         else:
             arguments["cache"] = cache
         if ordinary and on_cpu and getattr(arguments.get("cache"), "is_compileable", False):
-            default = CompileConfig(mode=None, options=_ON_CPU)
+            options = _ON_CPU if model.router_report.left else _ON_CPU | _SMALL_MATMULS
+            default = CompileConfig(mode=None, options=options)
             settings.compile_config = copy.copy(settings.compile_config or default)
             settings.compile_config._compile_all_devices = True
 
@@ -93,21 +98,43 @@ class Decoder:
         if self._compiled is None or self._compiled[0] != config:
             # Dynamo keeps only a few graphs for each code object, so each model has its own.
             own = types.FunctionType(_decode.__code__.replace(), globals())
-            self._compiled = config, torch.compile(own, **config.to_dict())
-        compiled = self._compiled[1]
+            self._compiled = config, own, torch.compile(own, **config.to_dict())
+        return _Generation(self._model, self._step, *self._compiled[1:])
 
-        def call(**inputs: Any) -> Any:
-            layers = getattr(inputs.get("cache"), "layers", ())
-            if layers and isinstance(layers[0], GrowingLayer):
-                ids = inputs.get("input_ids")
-                if ids is None or ids.shape[1] != 1 or not layers[0].is_initialized:
-                    return self._model(**inputs)  # a chunk of the prompt
-                for layer in layers:
-                    layer.reserve(1)
-                _mark_inputs(inputs)
-            return compiled(self._model, self._step, inputs)
 
-        return call
+class _Generation:
+    """The steps of one call of `generate`, in which only the sizes of their inputs can change."""
+
+    def __init__(
+        self, model: Any, step: Step, function: Callable[..., Any], compiled: Callable[..., Any]
+    ) -> None:
+        self._model, self._step, self._function, self._compiled = model, step, function, compiled
+        self._form: object = None
+        self._checked: Callable[..., Any] | None = None
+
+    def __call__(self, **inputs: Any) -> Any:
+        model, step, layers = self._model, self._step, getattr(inputs.get("cache"), "layers", ())
+        if not (layers and isinstance(layers[0], GrowingLayer)):
+            return self._compiled(model, step, inputs)
+        ids = inputs.get("input_ids")
+        if ids is None or ids.shape[1] != 1 or not layers[0].is_initialized:
+            return model(**inputs)  # a chunk of the prompt
+        for layer in layers:
+            layer.reserve(1)
+        form = _form(inputs), [layer.max_cache_len for layer in layers]
+        if self._checked is None or form != self._form:
+            _mark_inputs(inputs)
+            self._form = form
+            self._checked = guards.checked(self._function, model=model, step=step, inputs=inputs)
+        return (self._checked or self._compiled)(model, step, inputs)
+
+
+def _form(value: Any) -> object:
+    if isinstance(value, dict):
+        return {name: _form(one) for name, one in value.items()}
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype, value.is_contiguous() or value.stride()
+    return value if isinstance(value, int | float | str) else id(value)
 
 
 def _mark_inputs(inputs: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 
 import gemm_router as gr
 from gemm_router_transformers import lora
+from gemm_router_transformers.recognition import is_hooked
 
 State = dict[str, Any]
 Weight = torch.Tensor | gr.QTensor
@@ -57,10 +58,6 @@ def _take(state: State, key: str) -> Any:
 
 def _put(state: State, key: str, value: Weight) -> None:
     state.update(value.state_dict(f"{key}.") if isinstance(value, gr.QTensor) else {key: value})
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 class _StandIn(nn.Module):
@@ -173,7 +170,7 @@ class GatedMLP(_StandIn):
                 self._part(value)
             layers[name] = value
             pair = [layers[one] for one in self._pair]
-            if all(type(layer) is lora.Projection and not _is_hooked(layer) for layer in pair):
+            if all(type(layer) is lora.Projection and not is_hooked(layer) for layer in pair):
                 self._join(pair)
         elif name == self._joined and lora.is_wrapper(value):
             layers[name], self._fused, self._stored_as = value, False, {}
@@ -190,7 +187,7 @@ class GatedMLP(_StandIn):
         layers: State = self._modules  # an attribute would be found only after a failed look-up
         gate_up, pair = layers[self._joined], self._pair
         if gate_up is None or (
-            pair and self._fused and (_is_hooked(layers[pair[0]]) or _is_hooked(layers[pair[1]]))
+            pair and self._fused and (is_hooked(layers[pair[0]]) or is_hooked(layers[pair[1]]))
         ):
             hidden = self._glu.combine(layers[pair[0]](x), layers[pair[1]](x))
         else:

@@ -24,13 +24,22 @@ _GLUS: dict[type, GLU] = {
 _RELUS: dict[type, str] = {nn.ReLU: "relu", activations.ReLUSquaredActivation: "relu2"}
 _CLAMPED_GATE = ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate")
 _LLAMA4 = ("transformers.models.llama4.modeling_llama4", "Llama4TextExperts")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether it does more than its class says."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
 
 
 def require_unhooked(module: nn.Module) -> None:
-    """Refuse a module that does more than its class says."""
-    hooked = "forward" in vars(module) or any(getattr(module, name) for name in _HOOKS)
-    gr.require(not hooked, "it has hooks, or a forward of its own")
+    """Refuse a module that does."""
+    gr.require(not is_hooked(module), "it has hooks, or a forward of its own")
 
 
 def _glu(activation: Any) -> GLU:
@@ -120,6 +129,31 @@ def gated_mlp(module: nn.Module) -> Gated:
     alone = sorted([*inputs, act, down]) == sorted(module._modules)
     gr.require(alone and not module._parameters and not module._buffers, "it holds more than that")
     return Gated(inputs, down, _glu(getattr(module, act)))
+
+
+class Activated(NamedTuple):
+    """The children of `last(act(first(x)))` by name, the class of `act`, and its epilogue."""
+
+    first: str
+    act: str
+    last: str | None
+    kind: type
+    activation: str
+
+
+def activated(module: nn.Module) -> Activated | None:
+    """The parts of a module that computes only that, with or without `last`."""
+    children: dict[str, Any] = module._modules
+    known = [name for name, child in children.items() if type(child) in _GLUS | _RELUS]
+    if len(known) != 1 or is_hooked(children[act := known[0]]):
+        return None
+    last, formula = None, _formula(module)
+    if formula and formula[0] == "call" and formula[1] != act:
+        _, last, formula = formula
+    match formula:
+        case ("call", called, ("call", first, ("x",))) if called == act:
+            return Activated(first, act, last, type(children[act]), _pointwise(children[act]))
+    return None
 
 
 def looks_like_experts(module: nn.Module) -> bool:

@@ -69,7 +69,11 @@ def test_a_row_for_each_distinct_layer_at_a_decode_and_a_prefill_size(command, f
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [("qwen2", {"tie_word_embeddings": True}), ("gpt_oss", EXPERTS | {"head_dim": 32})],
+    [
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("gpt_oss", EXPERTS | {"head_dim": 32}),
+        ("gpt_neox", {}),
+    ],
 )
 def test_tuning_it_leaves_nothing_for_the_loaded_model_to_tune(
     command, folder, explain, kind, changes, tmp_path, monkeypatch

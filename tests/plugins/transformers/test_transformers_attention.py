@@ -63,6 +63,22 @@ def test_an_eager_call_is_routed_only_where_that_wins(module, calls, dtype, leng
     assert len(calls) == wanted
 
 
+@pytest.mark.parametrize(
+    ("flipped", "dropped"), [(None, True), ((1, 0, 4, 0), False), ((2, 0, 4, 5), False)]
+)
+def test_a_prompts_mask_is_dropped_only_if_it_is_causal(module, monkeypatch, flipped, dropped):
+    (_, key, value), query, masks = operands(), torch.randn(3, 4, 5, 16), []
+    mask = torch.ones(3, 1, 5, 37, dtype=torch.bool).tril()
+    if flipped:
+        mask[flipped] ^= True
+    monkeypatch.setattr(
+        attention, "_stock", lambda *a, **k: masks.append(a[4]) or sdpa_attention_forward(*a, **k)
+    )
+    got, _ = attention.attend(module, query, key, value, mask, is_causal=False)
+    torch.testing.assert_close(got, sdpa_attention_forward(module, query, key, value, mask)[0])
+    assert (masks[0] is None) == dropped
+
+
 def test_what_it_does_not_know_goes_to_the_stock_kernel(module, routed):
     query, key, value = operands()
     bias = torch.randn(3, 4, 1, 37)

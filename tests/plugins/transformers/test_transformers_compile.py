@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import gemm_router as gr
-from gemm_router_transformers import cache, load
+from gemm_router_transformers import cache, guards, load
 from tests.plugins.transformers.tiny_models import IDS, assert_generates_alike, logits, tiny
 
 
@@ -148,3 +148,23 @@ def test_inductor_compiles_a_real_model_once():
     for length in (3, 4100):
         assert_generates_alike(model, stock, length)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("breaks", [False, True])
+def test_guards_are_checked_again_only_when_a_size_changes(monkeypatch, breaks):
+    stock, found = tiny("llama", num_hidden_layers=1), []
+    model, checked = load(copy.deepcopy(stock), compile=True), guards.checked
+    if breaks:
+        model.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+
+    def noting(function, **arguments):
+        found.append(checked(function, **arguments))
+        return found[-1]
+
+    monkeypatch.setattr(guards, "checked", noting)
+    monkeypatch.setattr(cache, "STEP", 8)
+    config = transformers.CompileConfig(backend="eager", mode=None)
+    assert_generates_alike(model, stock, 3, tokens=10, compile_config=config)
+    # The first step compiles, and the sixth makes the cache grow.
+    assert [bool(one) for one in found] == ([False] * 9 if breaks else [False, True, True])
