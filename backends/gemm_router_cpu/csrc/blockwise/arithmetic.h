@@ -40,6 +40,7 @@ struct Arithmetic {
   static constexpr bool kScaled = true;         // whether the operands lack the weight's scales
   static constexpr bool kSegmentScale = false;  // whether x has a scale for each segment
   static constexpr bool kOutliers = false;      // whether it has one for each group, and outliers
+  static constexpr bool kIsBf16 = false;
 
   // A sum starts from minus this many times the sum of x.
   template <class Reader>
@@ -167,6 +168,7 @@ struct Int16Arithmetic : Arithmetic {
 struct Bf16Arithmetic : Arithmetic {
   using Sum = F;
   static constexpr int kOps = 4;
+  static constexpr bool kIsBf16 = true;
   template <class Reader>
   static constexpr int kExcess = Reader::kBf16Excess;
 

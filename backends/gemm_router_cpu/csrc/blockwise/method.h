@@ -13,7 +13,8 @@ struct BlockwiseKernels {
                                float* sums, Index pitch, Lookahead);
 
   int ops, group_steps;
-  int direct_rows, tile_rows;                    // the most for each of the two microkernels
+  int direct_rows;                               // the most that are decoded in registers
+  int direct_tile_rows, tile_rows;               // the most for each of the two microkernels
   int direct_prefetches, predecoded_prefetches;  // in each group
   Microkernel<RecordBlock> direct;
   KBlock (*predecode)(const RecordBlock&, PredecodedBuffers&);
@@ -22,7 +23,7 @@ struct BlockwiseKernels {
 
   bool is_direct(const Params& p, int rows) const { return rows <= direct_rows && !p.invariant; }
   MTiles tiles(const Params& p, int rows) const {
-    return {rows, is_direct(p, rows) ? direct_rows : tile_rows};
+    return {rows, is_direct(p, rows) ? direct_tile_rows : tile_rows};
   }
 };
 
@@ -64,6 +65,7 @@ void multiply_blockwise(const Params& p, const Operands& o, const Task& task,
       const float* stats =
           m_block.x_stats + (first * groups + now.step / kernels.group_steps * rows) * kXStats;
       float* sums = task.sums + first * task.pitch + now.at;
+      if (order.k_outer && now.step + now.steps == steps) task.prefetch_out(p, first, rows, now.at);
       if (direct)
         kernels.direct(rows, block, x, stats, sums, task.pitch, ahead);
       else
@@ -96,21 +98,28 @@ struct Blockwise {
   using Direct = Decoding<A, Reader>;
   using Recipe = typename Direct::Recipe;
   static constexpr bool kQuantizesX = std::is_same_v<A, Int8Arithmetic>;
-  static constexpr int kPackRows = A::kScaled ? kTuning.blockwise.tile_rows : F32ToF32::kTileRows;
+  static constexpr Tuning::Blockwise kLimits = kTuning.blockwise;
+  static constexpr bool kHasBf16Limits = A::kIsBf16 && kLimits.bf16_tile_rows;
+  static constexpr int kPackRows = !A::kScaled      ? F32ToF32::kTileRows
+                                   : kHasBf16Limits ? kLimits.bf16_tile_rows
+                                                    : kLimits.tile_rows;
   // Each height is another kernel to compile, so only the commonest formats have them all.
+  static constexpr int kFewRows = std::min(kLimits.direct_rows, !A::kScaled         ? 1
+                                                                : Reader::kIsCommon ? kNoLimit
+                                                                                    : 2);
   static constexpr int kDirectRows =
-      std::min(kTuning.blockwise.direct_rows, !A::kScaled         ? 1
-                                              : Reader::kIsCommon ? kNoLimit
-                                                                  : 2);
+      kHasBf16Limits && Reader::kHasTable ? kLimits.bf16_table_rows : kFewRows;
+  static constexpr int kDirectTileRows = std::min(kDirectRows, kPackRows);
 
   static constexpr BlockwiseKernels make_kernels() {
     BlockwiseKernels kernels = {A::kOps,
                                 Recipe::kGroupSteps,
                                 kDirectRows,
+                                kDirectTileRows,
                                 kPackRows,
                                 Direct::kPrefetches,
                                 Recipe::kGroupSteps,
-                                for_rows<Direct, 1, kDirectRows>,
+                                for_rows<Direct, 1, kDirectTileRows>,
                                 predecode<Direct>,
                                 multiply_floats,
                                 nullptr};

@@ -24,16 +24,18 @@ struct CodeTable {
 
   const float* values;
   std::int8_t f32[4][16] = {}, int16[2][16] = {}, bf16[2][16] = {};
+  std::uint16_t bf16_twice[32] = {};  // for lookup_u16, which reads a fifth bit
 
   constexpr explicit CodeTable(const float (&values)[16]) : values(values) {
     for (int code = 0; code < 16; ++code) {
       const float value = values[code];
       const std::uint32_t bits = bits_of(value);
       const int whole = int(value * kInt16Scale + (value < 0 ? -.5f : .5f));
+      bf16_twice[code] = bf16_twice[16 + code] = std::uint16_t((bits + 0x8000) >> 16);
       for (int byte = 0; byte < 4; ++byte) f32[byte][code] = std::int8_t(bits >> 8 * byte);
       for (int byte = 0; byte < 2; ++byte) {
         int16[byte][code] = std::int8_t(whole >> 8 * byte);
-        bf16[byte][code] = std::int8_t((bits + 0x8000) >> (16 + 8 * byte));
+        bf16[byte][code] = std::int8_t(bf16_twice[code] >> 8 * byte);
       }
     }
   }
@@ -70,7 +72,11 @@ class TableReader {
     return pairs(table_.int16, word(g, v, step), j);
   }
   GEMM_INLINE U bf16s(unsigned g, int v, int step, int j) const {
+#if defined(GEMM_HAS_BF16_DOT) && defined(GEMM_HAS_F32_LOOKUP)
+    return lookup_u16(load<U>(table_.bf16_twice), word(g, v, step) >> 4 * j);
+#else
     return pairs(table_.bf16, word(g, v, step), j);
+#endif
   }
 
   GEMM_INLINE F floats(unsigned g, int v, int step, int i) const {

@@ -112,13 +112,17 @@ class Wave {
   // Tasks are numbered by m-block, then by n-block, and then by slice of K.
   void run_task(Index index, int thread) const {
     const Index output = index / s_.splits, step = index % s_.splits * s_.split_steps;
-    const Task task = {m_blocks_[output / s_.n_blocks],
-                       NBlock(p_, s_, output % s_.n_blocks),
+    const MBlock& m_block = m_blocks_[output / s_.n_blocks];
+    const NBlock n_block(p_, s_, output % s_.n_blocks);
+    const Index first = first_out_row(m_block) * p_.out_columns() + n_block.out_column;
+    const Task task = {m_block,
+                       n_block,
                        step,
                        std::min(s_.split_steps, p_.k_steps() - step),
                        sums_ + (s_.splits > 1 ? index : thread) * s_.task_floats,
                        s_.sum_pitch,
-                       thread_scratch_ + thread * s_.thread_floats};
+                       thread_scratch_ + thread * s_.thread_floats,
+                       Address(o_.out) + first * bytes_of(p_.out)};
     std::memset(task.sums, 0, 4 * task.m_block.rows * s_.sum_pitch);
     task.m_block.method->multiply(p_, o_, task);
     if (s_.splits == 1) write(task.m_block, task.n_block, task.sums);
@@ -136,9 +140,12 @@ class Wave {
     }
   }
 
-  void write(const MBlock& m_block, const NBlock& n_block, float* sums) const {
-    const Index first_row = (p_.grouped ? 0 : m_block.batch * p_.m) + m_block.first_row;
-    epilogue(p_, o_, n_block, m_block.batch, first_row, m_block.rows, sums, s_.sum_pitch);
+  Index first_out_row(const MBlock& block) const {
+    return (p_.grouped ? 0 : block.batch * p_.m) + block.first_row;
+  }
+
+  void write(const MBlock& block, const NBlock& n_block, float* sums) const {
+    epilogue(p_, o_, n_block, block.batch, first_out_row(block), block.rows, sums, s_.sum_pitch);
   }
 
   const Params& p_;

@@ -47,7 +47,7 @@ struct Tuning {
   } blocks;
 
   struct Prefetch {
-    int weight_bytes;  // how far ahead the two GEMV methods fetch
+    int weight_bytes;  // how far ahead the GEMV methods for dense weights fetch
     int x_lines;       // how much of the next tile of x is fetched, until the hardware takes over
   } prefetch = {1024, 4};
 
@@ -56,7 +56,10 @@ struct Tuning {
     int max_sums;  // vectors of sums, which limit how many rows of the weight it reads at once
   } dot_gemv;
 
-  int int4_gemv_rows = 2;
+  struct Int4Gemv {
+    int max_rows, prefetch_bytes;
+  } int4_gemv = {2, 2048};
+
   int axpy_gemv_rows = 16;  // above this, packing a transposed weight pays
 
   struct MultiPanelGemv {
@@ -69,6 +72,10 @@ struct Tuning {
     int direct_rows;         // the most for which it decodes in registers
     int tile_rows;           // the tile's greatest height once it predecodes
     int direct_steps = 128;  // of a k-block that is decoded in registers
+
+    // In bf16 arithmetic: the tile's height, and the most rows for which NF4 and FP4 are decoded
+    // in registers, in tiles of that height. Zero leaves each to the fields above.
+    int bf16_tile_rows = 0, bf16_table_rows = 0;
   } blockwise = {4, 4};
 
   // The rest has one part for each arithmetic. A field named for a weight's type is the most rows

@@ -11,11 +11,11 @@ GEMM_ISA_BEGIN
 
 // It packs x as Tiled does, into one m-tile.
 struct Int4Gemv : Tiled<Int4ToUint8> {
-  static_assert(kTuning.int4_gemv_rows <= kPackRows);
+  static_assert(kTuning.int4_gemv.max_rows <= kPackRows);
 
   static bool suits(const Params& p, int rows) {
-    return rows <= kTuning.int4_gemv_rows && p.packed() && p.group_size == 32 && p.k % 32 == 0 &&
-           p.scale_rows == 1 && bytes_of(p.scale) > 1;
+    return rows <= kTuning.int4_gemv.max_rows && p.packed() && p.group_size == 32 &&
+           p.k % 32 == 0 && p.scale_rows == 1 && bytes_of(p.scale) > 1;
   }
 
   static void multiply(const Params& p, const Operands& o, const Task& task) {
@@ -41,7 +41,7 @@ struct Int4Gemv : Tiled<Int4ToUint8> {
 
  private:
   // Calls the microkernel that is compiled for this number of rows.
-  template <int R = kTuning.int4_gemv_rows, class... Args>
+  template <int R = kTuning.int4_gemv.max_rows, class... Args>
   static GEMM_INLINE void multiply_rows(int rows, const Args&... args) {
     if constexpr (R > 1)
       if (rows < R) return multiply_rows<R - 1>(rows, args...);

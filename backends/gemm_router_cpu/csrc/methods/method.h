@@ -3,6 +3,7 @@
 
 #include "epilogue/n_block.h"
 #include "isa/floats.h"
+#include "isa/prefetch.h"
 #include "threads/schedule.h"
 
 GEMM_ISA_BEGIN
@@ -29,6 +30,15 @@ struct Task {
   float* sums;              // [row][pitch], and zero at the start
   Index pitch;
   float* scratch;  // the thread's own
+  Address out;     // of its first output
+
+  // Lets the epilogue find one tile's outputs in cache. `at` is the tile's place in a row of sums.
+  GEMM_INLINE void prefetch_out(const Params& p, int first_row, int rows, int at) const {
+    const Index size = bytes_of(p.out), pitch = p.out_columns() * size;
+    if (at >= n_block.out_count) return;  // a GLU has fewer outputs than sums
+    for (Address row = out + first_row * pitch + at * size; rows--; row += pitch)
+      for (Index line = 0; line < kTileColumns * size; line += kCacheLine) prefetch_l2(row + line);
+  }
 };
 
 struct Method {

@@ -149,6 +149,7 @@ struct Tiled {
           for (int line = 0; line < kTuning.prefetch.x_lines; ++line)
             prefetch_l1(x + line * kCacheLine);
           for (int r = 0; r < rows; ++r) prefetch_l1(Address(sums + r * task.pitch));
+          if (now.step + now.steps == steps) task.prefetch_out(p, first, rows, now.at);
         }
         multiply_m_tile<D>(
             rows, block, x_at(tile, now.step),

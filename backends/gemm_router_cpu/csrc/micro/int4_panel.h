@@ -22,7 +22,7 @@ __attribute__((noinline)) void int4_panel_microkernel(const Int4Panel& panel,
                                                       float* sums, Index pitch) {
   using D = Int4ToUint8;
   constexpr int V = kPanel / kLanes, kSteps = D::kXBlockSteps, kGroupBytes = kSteps * kWordPitch;
-  constexpr int kAhead = 2 * kTuning.prefetch.weight_bytes / kGroupBytes;  // groups
+  constexpr int kAhead = kTuning.int4_gemv.prefetch_bytes / kGroupBytes;  // groups
   const char *words = panel.words, *scales = panel.scales, *zeros = panel.zeros;
   const ScaleType scale_type = panel.scale_type;
   const Index scale_bytes = bytes_of(scale_type);

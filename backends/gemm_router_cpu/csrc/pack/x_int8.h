@@ -3,6 +3,7 @@
 
 #include "decode/int8_by_int8.h"
 #include "decode/to_int8.h"
+#include "isa/prefetch.h"
 #include "pack/act_quant.h"
 #include "pack/k_block.h"
 
@@ -90,14 +91,16 @@ void pack_x_int8(const Params& p, const char* x, int rows, std::uint32_t* to, fl
 // For an INT8 weight, x gets one scale for the whole row. D is an Int8ByInt8 decoder.
 template <class D, FloatType kType>
 void pack_x_for_int8(const Params& p, const char* x, int rows, std::uint32_t* to, float* stats) {
+  constexpr int kRowsAhead = 2;  // or finding each row's scale would wait for memory
   constexpr int kStepBytes = 4 * D::kOps, kSteps = ceil_div(kLanes, kKStep);
   const Row row = {x, kType};
-  const Index k = p.k, group = group_steps(p) * kKStep;
+  const Index k = p.k, group = group_steps(p) * kKStep, ahead = kRowsAhead * p.x_row_stride;
   const Int8Rounding rounding(absmax(row, 0, k));
   std::uint32_t excess = 0;  // it may wrap around, as only differences are used
   for (Index first = 0; first < k; first += group, stats += D::kXStats * rows) {
     F sum = {};  // which is exact for one group
     for (Index at = first, end = std::min(first + group, k); at < end; at += kSteps * kKStep) {
+      prefetch_l2(Address(row.at(at)) + ahead);
       char codes[kSteps * kStepBytes];
       GEMM_UNROLL
       for (int i = 0; i < kSteps * kKStep; i += kLanes) {

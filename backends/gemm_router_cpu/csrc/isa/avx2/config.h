@@ -22,7 +22,7 @@ constexpr Tuning kTuning = {
              .reload_from = 10},
     .blocks = {.max_m_block = 144},
     .dot_gemv = {.max_rows = 4, .max_sums = 12},
-    .int4_gemv_rows = 4,
+    .int4_gemv = {.max_rows = 4, .prefetch_bytes = 2048},
     .multi_panel_gemv = {.enabled = true, .vectors = {8, 4}, .prefetch = false},
     .f32 = {.e2m1 = 4},
     .int16 = {.int4 = 16,
