@@ -223,7 +223,9 @@ class Conversion:
         else:
             weight = self._weight(f"{name}.weight", layer.weight, turned)
             kind = layers.Conv1D if turned else gr.Linear
-            routed = self._routed([f"{name}.weight"], weight, layer.bias, kind=kind)
+            later = None if turned else pointwise.activation_after(self._model, name)
+            routed = self._routed([f"{name}.weight"], weight, layer.bias, later, kind)
+            routed.activation = None  # it is packed for that, and its parent applies it
         self.report.linear.append(name)
         return routed
 

@@ -14,7 +14,7 @@ import gemm_router as gr
 from gemm_router import kit
 from gemm_router_checkpoints.config import QuantizationConfig, warn_of_unknown
 from gemm_router_checkpoints.schemes import WHOLE, Scheme
-from gemm_router_transformers import layers, recognition
+from gemm_router_transformers import layers, pointwise
 from gemm_router_transformers.checkpoint import OWN
 from gemm_router_transformers.config import GemmRouterConfig
 from gemm_router_transformers.conversion import Conversion
@@ -98,13 +98,6 @@ class _Outline:
         n, k = self._ranks.linear(name, product["n"] // parts, product["k"], name == self._head)
         return product | {"n": n, "k": k}
 
-    def _fused_activation(self, name: str, layer: Any) -> Product:
-        above, _, own = name.rpartition(".")
-        parts = recognition.activated(self._model.get_submodule(above))
-        if parts and parts.first == own and type(layer) is gr.Linear:
-            return {"activation": parts.activation}
-        return {}
-
     def _joined(self, name: str, module: Any) -> Iterator[Product]:
         """The two layers of a fused MLP. Gate and up stay apart if they are stored differently."""
         for own, stock in ((module._joined, module._pair), (module._output, ())):
@@ -140,7 +133,8 @@ class _Outline:
             if isinstance(layer, layers.Experts):
                 yield from self._experts(name, layer)
             elif isinstance(layer, nn.Linear):
-                yield self._linear(name, layer) | self._fused_activation(name, layer)
+                fused = type(layer) is gr.Linear and pointwise.activation_after(self._model, name)
+                yield self._linear(name, layer) | {"activation": fused or None}
             else:
                 yield from self._joined(name, layer)
         if left := [pair for pair in self._conversion.report.left.items() if self._runs(pair[0])]:

@@ -52,6 +52,13 @@ def _blank(stock: Any) -> _Fused:
     return object.__new__(_class_for(stock))
 
 
+def activation_after(model: nn.Module, name: str) -> str | None:
+    """The one that a linear layer will be run with."""
+    above, _, own = name.rpartition(".")
+    parts = recognition.activated(model.get_submodule(above))
+    return parts.activation if parts and parts.first == own else None
+
+
 def fuse_activations(model: nn.Module) -> None:
     """Do it for each module whose first layer is routed."""
     for module in model.modules():
