@@ -142,9 +142,11 @@ class Request:
             return values
         return self._reordered(quantize(values, self.format, **self.quantize_options))
 
-    def _reordered(self, weight: QTensor) -> QTensor:
+    def _reordered(self, weight: torch.Tensor | QTensor) -> torch.Tensor | QTensor:
         """With act-order, the groups are in reverse."""
-        if not self.act_order or weight.parts["scales"].shape[-1] == 1:
+        if not (self.act_order and isinstance(weight, QTensor)):
+            return weight
+        if weight.parts["scales"].shape[-1] == 1:
             return weight
         block, spare = weight._operand.block, FORMATS[self.format].codes.spare(self.k)
         assert block is not None

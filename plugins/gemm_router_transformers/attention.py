@@ -105,7 +105,9 @@ def _is_only_causal(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor |
     transformers masks that, and then torch's kernel computes the hidden half too.
     """
     rows, places = query.shape[2], key.shape[2]
-    if type(mask) is not torch.Tensor or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if type(mask) is not torch.Tensor or torch.compiler.is_compiling():
+        return False
+    if type(rows) is not int:  # `torch.jit.trace` makes sizes tensors, and would keep the answer
         return False
     if not 1 < rows < places or mask.shape[2:] != (rows, places):
         return False

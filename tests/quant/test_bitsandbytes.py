@@ -11,6 +11,7 @@ import gemm_router as gr
 STATE = "weight.quant_state.bitsandbytes__nf4"
 
 
+@torch.compiler.set_stance("force_eager")  # it would compile its code for odd sizes
 def four_bit(n, k, quant_type="nf4", **options):
     """A layer's entries, and what bitsandbytes reads from them."""
     codes, state = functional.quantize_4bit(torch.randn(n, k), quant_type=quant_type, **options)
