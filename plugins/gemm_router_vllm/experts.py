@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
+from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 import gemm_router as gr
@@ -33,6 +35,13 @@ def activation_of(moe: Any) -> Activation:
     raise gr.Unsupported(f"the router lacks its activation, {name}")
 
 
+def _takes_lora(layer: Any) -> bool:
+    """In vLLM 0.35, the layer's flag is set even if the target modules leave it out."""
+    return bool(layer.moe_config.is_lora_enabled) and is_in_target_modules(
+        layer.layer_name, get_current_vllm_config().lora_config.target_modules
+    )
+
+
 class RoutedExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
     """Its constructor raises `gr.Unsupported` for a layer that only vLLM's kernels can run."""
 
@@ -48,7 +57,7 @@ class RoutedExpertsMethod(FusedMoEMethodBase):  # type: ignore[misc]
             moe.moe_parallel_config,
         )
         gr.require(
-            not moe.is_lora_enabled,
+            not _takes_lora(layer),
             "LoRA on experts needs vLLM's kernels; leave them out with --lora-target-modules",
         )
         gr.require(not parallel.enable_eplb, "--enable-eplb would move packed experts")
