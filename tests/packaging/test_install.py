@@ -47,7 +47,7 @@ def route():
 assert (route(), route()) == (2, 0)
 if not os.fork():
     signal.alarm(60)
-    raise SystemExit(route() != 2)
+    os._exit(route() != 2)  # at a normal exit, torch would join the parent's threads
 assert os.wait()[1] == 0
 route()
 """
