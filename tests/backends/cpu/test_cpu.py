@@ -190,6 +190,28 @@ def test_int8_by_int8_is_exact_at_the_ends_of_both_ranges(isa, group, m):
 
 
 @pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(
+    ("m", "k", "group"),
+    [(1, 70_001, 70_001), (7, 2085, 32), (MANY_ROWS, 1037, 128), (11, 600, 600)],
+)
+def test_int8_by_int8_is_exact_where_a_few_pairs_would_saturate(isa, m, k, group):
+    """Two codes that add up to 128 still fit in 16 bits with any weight, and 129 do not."""
+    x, codes = torch.randint(-9, 10, (m, k)), torch.randint(-128, 128, (47, k))
+    codes[0], codes[1] = -128, 127
+    pairs = torch.tensor([[127, 127], [64, 64], [65, 64], [2, 127], [127, 1], [127, -127]])
+    for row in x[:, : k // 2 * 2].unflatten(1, (-1, 2)):
+        row[torch.randperm(k // 2)[:12]] = torch.cat([pairs, -pairs])
+    x[:, -3:] = 127
+    scales = 2 ** torch.randint(0, 2, (47, -(-k // group)))
+    w = gr.QTensor.from_parts("int8", codes.to(torch.int8), scales.float())
+    sizes = 2 ** torch.randint(0, 3, (m, 1))
+    want = sizes * x @ (codes * scales.repeat_interleave(group, 1)[:, :k]).T
+    for weight, splits in ((w, 1), (gr.pack(w, backend="cpu"), 3)):
+        got = run(isa, (sizes * x).float(), weight, splits, act_quant="int8")
+        assert torch.equal(got.long(), want)
+
+
+@pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("m", [2, MANY_ROWS])
 def test_int8_by_int8_overflows_only_where_the_result_does(isa, m):
     x, w = operands(m, 32, 512)

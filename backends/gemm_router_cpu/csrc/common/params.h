@@ -64,7 +64,12 @@ struct Params {
            !act_quant && !invariant && !act_order;
   }
 
-  // The size of one row's list of outliers in that case, if every value were one.
+  // Whether the packed x may be followed by lists of outliers (see pack/outliers.h).
+  bool allows_outliers() const {
+    return allows_int16() || (weight == WeightType::kInt8 && act_quant.code == QuantType::kInt8);
+  }
+
+  // The size of one row's list, if every value were one.
   Index outlier_words() const { return k + ceil_div(k_steps(), kAlignSteps) + 1; }
 };
 

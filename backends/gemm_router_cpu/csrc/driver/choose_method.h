@@ -143,14 +143,15 @@ const Method* int4_by_int8(const Params& p, const Operands& o, const MBlock& blo
 }
 
 // Returns null if the instruction set has no suitable dot product.
-const Method* int8_by_int8(const Params& p, const MBlock& block) {
+const Method* int8_by_int8(const Params& p, const Operands& o, const MBlock& block) {
   if (const Method* amx = amx_method<Int8ToInt8>(p, block, kAmxTuning.min_rows.int8_by_int8))
     return amx;
 #if defined(GEMM_HAS_BYTE_DOT)
   return &kMethod<Tiled<Int8Dot>>;
 #elif defined(GEMM_HAS_INT16_DOT)
-  return block.rows <= kTuning.int8_by_int8_direct_rows ? &kMethod<Tiled<Int8DotOfHighBytes>>
-                                                        : &kMethod<Tiled<Int8Winograd, Int8Dot>>;
+  return has_few_outliers<Int8InPairs>(p, block.row(p, o, 0), block.rows)
+             ? &kMethod<Tiled<Int8InPairs>>
+             : &kMethod<Tiled<Int8AsInt16>>;
 #else
   return nullptr;
 #endif
@@ -176,7 +177,7 @@ const Method* choose_method(const Params& p, const Operands& o, const MBlock& bl
   if (unconstrained && p.act_quant.code == QuantType::kInt8) {
     if (p.weight == WeightType::kInt4) return int4_by_int8(p, o, block);
     if (p.weight == WeightType::kInt8)
-      if (const Method* method = int8_by_int8(p, block)) return method;
+      if (const Method* method = int8_by_int8(p, o, block)) return method;
   }
 #ifdef GEMM_HAS_BF16_DOT
   if (p.x == FloatType::kBF16 && !p.act_quant) {

@@ -53,10 +53,6 @@ GEMM_INLINE F lookup_f32(F table, U index);
 GEMM_INLINE I dot_int16(U a, U b);
 GEMM_INLINE I dot_int16(U a, U b, I sum);
 
-// Adds dot_int16(x0 + w1[v], x1 + w0[v]) to each sums[v]. Those additions are of 16-bit values.
-template <int V>
-GEMM_INLINE void dot_int16_of_sums(U x0, U x1, const U (&w0)[V], const U (&w1)[V], I (&sums)[V]);
-
 // Stores the lanes as signed 16-bit values, with each eight of them in the given order.
 GEMM_INLINE void store_i16(void* to, I value, const int (&order)[kKStep]);
 

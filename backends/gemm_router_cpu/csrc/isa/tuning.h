@@ -89,8 +89,9 @@ struct Tuning {
     RowLimit int4;
   } int8 = {{16, 16}};
 
-  // For an INT8 weight with act_quant="int8". GEMM_HAS_BYTE_DOT never predecodes.
-  int int8_by_int8_direct_rows = 16, int8_by_int8_tile_rows = 4;
+  // For an INT8 weight with act_quant="int8".
+  int int8_by_int8_tile_rows = 4;
+  int int8_by_int8_max_outliers = 20;  // per thousand values of x, without GEMM_HAS_BYTE_DOT
 
   // This part is empty without GEMM_HAS_BF16_DOT.
   struct Bf16 {

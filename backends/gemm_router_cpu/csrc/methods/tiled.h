@@ -65,7 +65,8 @@ struct Tiled {
       });
     else if constexpr (kIsInt8ByInt8<D>)
       with_type(row.type, [&](auto type) {
-        pack_x_for_int8<D, type()>(p, row.data, tiles.rows(tile), to, stats);
+        pack_x_for_int8<D, type()>(p, row.data, tiles.rows(tile), to, stats,
+                                   Outliers(p, m_block.x, m_block.rows, index));
       });
     else if constexpr (kIsBf16<D>)
       pack_x_bf16<D>(p.k, row.data, tiles.rows(tile), to);
@@ -118,8 +119,6 @@ struct Tiled {
       const KBlock stored = block;
       if constexpr (kPredecodes && kIsInteger<D>)
         block = predecode_integers<Stored>(block, buffers);
-      else if constexpr (kPredecodes && kIsInt8ByInt8<D>)
-        block = predecode_winograd<Stored>(block, buffers);
       else if constexpr (kPredecodes && kIsBf16<D>)
         block = predecode_operands<Stored>(block, buffers);
       else if constexpr (kPredecodes)
@@ -151,14 +150,18 @@ struct Tiled {
           for (int r = 0; r < rows; ++r) prefetch_l1(Address(sums + r * task.pitch));
           if (now.step + now.steps == steps) task.prefetch_out(p, first, rows, now.at);
         }
-        multiply_m_tile<D>(
-            rows, block, x_at(tile, now.step),
-            m_block.x_stats + (first * stat_sets + (now.step >> stat_shift) * rows) * D::kXStats,
-            sums, task.pitch, prefetcher);
+        const float* x_stats =
+            m_block.x_stats + (first * stat_sets + (now.step >> stat_shift) * rows) * D::kXStats;
+        multiply_m_tile<D>(rows, block, x_at(tile, now.step), x_stats, sums, task.pitch,
+                           prefetcher);
+        if constexpr (kIsInt8ByInt8<D>)
+          if constexpr (D::kHasOutliers)
+            multiply_outliers<D>(p, block, now.step, Outliers(p, m_block.x, m_block.rows, first),
+                                 rows, sums, task.pitch, x_stats);
       }
       if constexpr (kIsInt16<D>)
-        multiply_outliers<Stored>(p, stored, now.step, m_block.x, m_block.rows, task.sums + now.at,
-                                  task.pitch);
+        multiply_outliers<Stored>(p, stored, now.step, Outliers(p, m_block.x, m_block.rows, 0),
+                                  m_block.rows, task.sums + now.at, task.pitch);
     }
   }
 

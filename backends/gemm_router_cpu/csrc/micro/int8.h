@@ -17,11 +17,10 @@ __attribute__((noinline)) void int8_microkernel(const KBlock& block, const std::
   constexpr int V = kTileVectors, kStats = D::kXStats * R;
   const char* words = block.words;
   const Index stride = block.panel_stride;
-  const float *scales = block.scales, *column_excess = block.zeros;
+  const float* scales = block.scales;
   const int group = block.group_steps;
 
-  for (int left = block.steps; left > 0;
-       left -= group, scales += kTileColumns, column_excess += kTileColumns) {
+  for (int left = block.steps; left > 0; left -= group, scales += kTileColumns) {
     int steps = std::min(left, group);
     const float* last_stats = x_stats + unsigned(steps - 1) / kAlignSteps * kStats;
     I sum[R][V];
@@ -30,30 +29,20 @@ __attribute__((noinline)) void int8_microkernel(const KBlock& block, const std::
       const U start = (U{} + load<std::uint32_t>(x_stats + R + r)) -
                       (U{} + load<std::uint32_t>(last_stats + 2 * R + r));
       GEMM_UNROLL
-      for (int v = 0; v < V; ++v)
-        sum[r][v] = (I)(D::kWinograd ? start - load<U>(column_excess + v * kLanes) : start);
+      for (int v = 0; v < V; ++v) sum[r][v] = (I)start;
     }
     do {
       prefetcher.step();
       GEMM_UNROLL
-      for (int op = 0; op < D::kOps; op += 1 + D::kWinograd) {
-        U weight[V], next_weight[V];
+      for (int op = 0; op < D::kOps; ++op) {
+        U weight[V];
         GEMM_UNROLL
-        for (int v = 0; v < V; ++v) {
-          weight[v] = D::operand(words + vector_offset(v, stride), op);
-          if constexpr (D::kWinograd)
-            next_weight[v] = D::operand(words + vector_offset(v, stride), op + 1);
-        }
+        for (int v = 0; v < V; ++v) weight[v] = D::operand(words + vector_offset(v, stride), op);
         GEMM_UNROLL
         for (int r = 0; r < R; ++r) {
           const U values = (U)splat(load<float>(x + r * D::kOps + op));
-          if constexpr (D::kWinograd) {
-            const U next_values = (U)splat(load<float>(x + r * D::kOps + op + 1));
-            D::dot(values, next_values, weight, next_weight, sum[r]);
-          } else {
-            GEMM_UNROLL
-            for (int v = 0; v < V; ++v) sum[r][v] = D::dot(weight[v], values, sum[r][v]);
-          }
+          GEMM_UNROLL
+          for (int v = 0; v < V; ++v) sum[r][v] = D::dot(weight[v], values, sum[r][v]);
         }
       }
       x = opaque(x + R * D::kOps);

@@ -2,7 +2,6 @@
 // registers again for each m-tile.
 #pragma once
 
-#include "decode/int8_by_int8.h"
 #include "decode/to_bf16.h"
 #include "decode/to_f32.h"
 #include "pack/k_block.h"
@@ -104,31 +103,6 @@ KBlock predecode_integers(KBlock block, KBlockBuffers& buffers) {
         GEMM_UNROLL
         for (int op = 0; op < D::kOps; ++op, to += kWordPitch) store(to, operands[op]);
       }
-    }
-  }
-  return decoded;
-}
-
-// Returns a block for Int8Winograd. In place of zero points it has each group's sums of w0 w1.
-template <class D>
-KBlock predecode_winograd(KBlock block, KBlockBuffers& buffers) {
-  KBlock decoded = block;
-  decoded.words = buffers.decoded[0], decoded.panel_stride = sizeof buffers.decoded[0];
-  for (int v = 0; v < kTileVectors; ++v) {
-    const char* words = block.vector(v);
-    float* excess = buffers.zeros + v * kLanes;
-    char* to = const_cast<char*>(decoded.vector(v));
-    for (int left = block.steps; left > 0; left -= block.group_steps, excess += kTileColumns) {
-      I sum = {};
-      for (int n = std::min(left, block.group_steps); n; --n, words += D::kWords * kWordPitch) {
-        GEMM_UNROLL
-        for (int op = 0; op < D::kOps; op += 2, to += 2 * kWordPitch) {
-          const U even = D::operand(words, op), odd = D::operand(words, op + 1);
-          store(to, even), store(to + kWordPitch, odd);
-          sum = D::dot(even, odd, sum);
-        }
-      }
-      store(excess, sum);
     }
   }
   return decoded;

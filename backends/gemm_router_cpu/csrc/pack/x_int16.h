@@ -2,28 +2,15 @@
 //
 // Each block of x is written as integers times one shared power of two. A bf16 value has eight
 // significant bits, so it fits exactly if it is within a factor of 2^7 of the block's largest. The
-// few that do not fit are outliers. They are packed as zeros and listed, and micro/outliers.h
-// multiplies them one by one in f32.
+// few that do not fit are outliers.
 #pragma once
 
 #include "common/params.h"
 #include "decode/decoder.h"
 #include "isa/floats.h"
+#include "pack/outliers.h"
 
 GEMM_ISA_BEGIN
-
-// One row's outliers, in the order of K. The lists follow the m-block's packed x.
-class Outliers {
- public:
-  Outliers(const Params& p, std::uint32_t* packed_x, int rows, int row)
-      : starts(packed_x + rows * p.k_steps() * Int16Decoder::kOps + row * p.outlier_words()),
-        entries(starts + ceil_div(p.k_steps(), kAlignSteps) + 1) {}
-
-  // The index of the first entry for each kAlignSteps k-steps, and then the number of entries.
-  std::uint32_t* const starts;
-  // Each has the bf16 value in its high half, and the low 16 bits of its position in its low half.
-  std::uint32_t* const entries;
-};
 
 // Tiled names this on every instruction set, in a branch that only some compile.
 template <class D>

@@ -6,6 +6,7 @@
 #include "isa/prefetch.h"
 #include "pack/act_quant.h"
 #include "pack/k_block.h"
+#include "pack/outliers.h"
 
 GEMM_ISA_BEGIN
 
@@ -90,14 +91,17 @@ void pack_x_int8(const Params& p, const char* x, int rows, std::uint32_t* to, fl
 
 // For an INT8 weight, x gets one scale for the whole row. D is an Int8ByInt8 decoder.
 template <class D, FloatType kType>
-void pack_x_for_int8(const Params& p, const char* x, int rows, std::uint32_t* to, float* stats) {
+void pack_x_for_int8(const Params& p, const char* x, int rows, std::uint32_t* to, float* stats,
+                     Outliers outliers) {
   constexpr int kRowsAhead = 2;  // or finding each row's scale would wait for memory
   constexpr int kStepBytes = 4 * D::kOps, kSteps = ceil_div(kLanes, kKStep);
   const Row row = {x, kType};
   const Index k = p.k, group = group_steps(p) * kKStep, ahead = kRowsAhead * p.x_row_stride;
   const Int8Rounding rounding(absmax(row, 0, k));
   std::uint32_t excess = 0;  // it may wrap around, as only differences are used
+  std::uint32_t found = 0, *start = outliers.starts;
   for (Index first = 0; first < k; first += group, stats += D::kXStats * rows) {
+    if (D::kHasOutliers && first % (kAlignSteps * kKStep) == 0) *start++ = found;
     F sum = {};  // which is exact for one group
     for (Index at = first, end = std::min(first + group, k); at < end; at += kSteps * kKStep) {
       prefetch_l2(Address(row.at(at)) + ahead);
@@ -105,7 +109,14 @@ void pack_x_for_int8(const Params& p, const char* x, int rows, std::uint32_t* to
       GEMM_UNROLL
       for (int i = 0; i < kSteps * kKStep; i += kLanes) {
         const Index left = k - at - i;
-        const F code = rounding.code(left > 0 ? load_floats(kType, row.at(at + i), left) : F{});
+        F code = rounding.code(left > 0 ? load_floats(kType, row.at(at + i), left) : F{});
+        if constexpr (D::kHasOutliers) {
+          for (unsigned bits = D::outlier_lanes(code); bits; bits &= bits - 1) {
+            const int lane = __builtin_ctz(bits);  // a code is exact in bf16
+            outliers.entries[found++] = ((U)code)[lane] | ((at + i + lane) & 0xffff);
+          }
+          code = (F)((I)code & ~D::outliers(code));
+        }
         sum += D::x_excess(code);
         D::store_x(codes + i * kStepBytes / kKStep, __builtin_convertvector(code, I));
       }
@@ -117,6 +128,22 @@ void pack_x_for_int8(const Params& p, const char* x, int rows, std::uint32_t* to
     store(stats + rows, excess);
     store(stats + 2 * rows, excess += std::int32_t(sum_lanes(sum)));
   }
+  if constexpr (D::kHasOutliers) *start = found;
+}
+
+// Estimates from a few rows whether decoder D would meet few enough outliers to pay.
+template <class D>
+bool has_few_outliers(const Params& p, Row first, int rows) {
+  const int count = 1 + rows / 48;
+  Index outliers = 0;
+  for (int r = 0; r < count; ++r) {
+    const Row row = {first.data + (2 * r + 1) * rows / (2 * count) * p.x_row_stride, first.type};
+    const Int8Rounding rounding(absmax(row, 0, p.k));
+    for (Index i = 0; i < p.k; i += kLanes)
+      outliers += __builtin_popcount(
+          D::outlier_lanes(rounding.code(load_floats(row.type, row.at(i), p.k - i))));
+  }
+  return 1000 * outliers <= kTuning.int8_by_int8_max_outliers * count * p.k;
 }
 
 GEMM_ISA_END

@@ -106,8 +106,8 @@ Schedule make_schedule(const Params& p, const Operands& o, int threads) {
   s.sum_pitch = s.n_block * per_output + kPanel + (spills ? kMaxTileColumns : 0);
   s.task_floats = s.m_block * s.sum_pitch;
   s.task_buffers = s.splits > 1 ? tasks() * s.splits : s.threads;
-  s.x_floats = s.m_block *
-               (p.allows_int16() ? round_up(padded_k / 2 + p.outlier_words(), kPanel) : padded_k);
+  s.x_floats = s.m_block * (p.allows_outliers() ? round_up(padded_k / 2 + p.outlier_words(), kPanel)
+                                                : padded_k);
   if (amx_swaps(p, s.m_block))
     s.x_floats = std::max(s.x_floats, kPanel * padded_k / 2);  // it packs sixteen rows at least
   s.x_stat_floats = info_of(p.weight).has(WeightInfo::kNeedsXStats) || p.allows_int16()

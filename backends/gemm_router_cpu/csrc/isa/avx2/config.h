@@ -25,6 +25,7 @@ constexpr Tuning kTuning = {
     .int4_gemv = {.max_rows = 4, .prefetch_bytes = 2048},
     .multi_panel_gemv = {.enabled = true, .vectors = {8, 4}, .prefetch = false},
     .f32 = {.e2m1 = 4},
+    .int8_by_int8_tile_rows = 5,
     .int16 = {.int4 = 16,
               .int8 = 24,
               .e2m1 = 8,

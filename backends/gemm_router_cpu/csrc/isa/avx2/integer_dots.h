@@ -17,21 +17,6 @@ GEMM_INLINE I dot_int16(U a, U b, I sum) {
   return sum;
 }
 
-// With like instructions together, Zen spreads them better over its pipes.
-template <int V>
-GEMM_INLINE void dot_int16_of_sums(U x0, U x1, const U (&w0)[V], const U (&w1)[V], I (&sums)[V]) {
-  U left[V], right[V];
-  GEMM_UNROLL
-  for (int v = 0; v < V; ++v) {
-    asm volatile("vpaddw %2, %1, %0" : "=v"(left[v]) : "v"(x0), "v"(w1[v]));
-    asm volatile("vpaddw %2, %1, %0" : "=v"(right[v]) : "v"(x1), "v"(w0[v]));
-  }
-  GEMM_UNROLL
-  for (int v = 0; v < V; ++v) left[v] = (U)dot_int16(left[v], right[v]);
-  GEMM_UNROLL
-  for (int v = 0; v < V; ++v) asm volatile("vpaddd %1, %0, %0" : "+v"(sums[v]) : "v"(left[v]));
-}
-
 constexpr bool kInt8DotHas16BitSums = true;
 GEMM_INLINE I dot_int8(U nibbles, U bytes) {
   I products;
