@@ -11,6 +11,7 @@ import os
 import shlex
 import signal
 import socket
+import statistics
 import subprocess
 import time
 import urllib.request
@@ -86,13 +87,17 @@ def at_once(url: str, prompts: Sequence[str | list[int]], count: int) -> list[An
         return list(pool.map(lambda prompt: stream(url, prompt, count), prompts))
 
 
-def measure(url: str, clients: int, count: int) -> tuple[float, float, list[list[int]]]:
-    """Tokens a second with the prompts' time counted, the worst gap in seconds, and the tokens."""
-    start = time.perf_counter()
-    answers = at_once(url, list(itertools.islice(itertools.cycle(PROMPTS), clients)), count)
-    speed = sum(len(answer.tokens) for answer in answers) / (time.perf_counter() - start)
-    gap = max(b - a for answer in answers for a, b in itertools.pairwise(answer.times))
-    return speed, gap, [answer.tokens for answer in answers]
+def measure(
+    url: str, clients: int, count: int, rounds: int
+) -> tuple[float, float, list[list[int]]]:
+    """Median tokens a second with the prompts' time counted, the worst gap, and the tokens."""
+    prompts, speeds, gaps = list(itertools.islice(itertools.cycle(PROMPTS), clients)), [], []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        answers = at_once(url, prompts, count)
+        speeds.append(sum(len(one.tokens) for one in answers) / (time.perf_counter() - start))
+        gaps.append(max(b - a for one in answers for a, b in itertools.pairwise(one.times)))
+    return statistics.median(speeds), max(gaps), [answer.tokens for answer in answers]
 
 
 def main() -> None:
@@ -101,11 +106,14 @@ def main() -> None:
     parser.add_argument("--vllm", default="vllm", help="the command that stands for `vllm`")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--tokens", type=int, default=32, help="for each request")
+    parser.add_argument("--rounds", type=int, default=5)
     options, rest = parser.parse_known_args()
     results = []
     for ours in ([], ["--quantization", "gemm_router"]):
         with serving([*shlex.split(options.vllm), "serve", options.model, *ours, *rest]) as server:
-            results.append([measure(server.url, n, options.tokens) for n in options.clients])
+            results.append(
+                [measure(server.url, n, options.tokens, options.rounds) for n in options.clients]
+            )
     print("clients   tokens/s: stock   ours   worst gap, ms: stock   ours   same answers")
     for clients, stock, routed in zip(options.clients, *results, strict=True):
         same = sum(a == b for a, b in zip(stock[2], routed[2], strict=True))
