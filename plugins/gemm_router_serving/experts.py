@@ -109,6 +109,11 @@ class Experts:
         return_success: bool = False,
     ) -> bool:
         """It has the signature of the engines' loaders. Returns whether this rank took any."""
+        if is_swapped(param):
+            # A reload packs a layer once this rank's experts are in. Other ranks' may follow.
+            if expert_id is None or list(self._local(param, expert_id)):
+                refuse_to_load()
+            return False
         stack, name = param.expert_entry
         with self._source.refusing():
             if expert_id is None and shard_id is None and self._source.scheme == GPT_OSS:
@@ -122,22 +127,7 @@ class Experts:
                 self._stacks[stack].load(name, param.data, loaded_weight, place)
         return bool(experts)
 
-    def _load_late(
-        self,
-        param: Any,
-        loaded_weight: torch.Tensor,
-        weight_name: str,
-        shard_id: str | None,
-        expert_id: int | None = None,
-        return_success: bool = False,
-    ) -> bool:
-        """A reload packs a layer once this rank's experts are in. Other ranks' may follow."""
-        if expert_id is None or list(self._local(param, expert_id)):
-            refuse_to_load()
-        return False
-
-    # vLLM's models look for this.
-    _load.supports_moe_loading = _load_late.supports_moe_loading = True  # type: ignore[attr-defined]
+    _load.supports_moe_loading = True  # type: ignore[attr-defined]  # vLLM's models look for it
 
     def _read(self, layer: nn.Module, stack: str) -> Weight:
         source = self._source
@@ -166,7 +156,7 @@ class Experts:
                 self.packed.reload(gate_up, down)
         held = dict(zip(self._codes, (self.packed.gate_up, self.packed.down), strict=True))
         loaded = [f"{stack}_{name}" for stack in _STACKS for name in self._entries[stack]]
-        swap_in(layer, loaded, held, self._load_late)
+        swap_in(layer, loaded, held, self._load)
         if is_first:
             self._announce(layer, self.packed)
 

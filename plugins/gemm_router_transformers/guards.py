@@ -14,7 +14,7 @@ import torch
 def checked(function: Callable[..., Any], **arguments: Any) -> Callable[..., Any] | None:
     """What Dynamo made of `function` for such arguments, which can be called with no guards.
 
-    It is None unless that is one whole graph, and if torch has changed these private names.
+    It is None if that is not one whole graph, or if torch has changed these private names.
     """
     try:
         for entry in torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__):

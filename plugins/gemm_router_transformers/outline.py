@@ -117,14 +117,17 @@ class _Outline:
         if top_k is None:
             raise gr.Unsupported(f"nothing says how many experts of {name} a token chooses")
         gated = not isinstance(module.gate_up_proj.activation, str)
-        first = ("gate_proj", 2) if gated else ("up_proj", 1)
-        for own, stock, parts in (("gate_up_proj", *first), ("down_proj", "down_proj", 0)):
+        first = "gate_proj" if gated else "up_proj"
+        for own, stock in (("gate_up_proj", first), ("down_proj", "down_proj")):
             storage = self._storage(f"{name}.0.{stock}", of_experts=True)
             product = self._product(f"{name}.{own}", getattr(module, own), storage)
-            experts, n, k = self._ranks.experts(name, getattr(module, own).weight.shape, parts)
+            down = own == "down_proj"
+            experts, n, k = self._ranks.experts(
+                name, getattr(module, own).weight.shape, down, gated
+            )
             rows = top_k * experts / module.num_experts
             sizes = {"experts": experts, "n": n, "k": k, "rows": rows}
-            yield product | sizes | {"name": f"experts.{own}", "summed": not parts}
+            yield product | sizes | {"name": f"experts.{own}", "summed": down}
 
     def products(self) -> Iterator[Product]:
         for name, layer in self._conversion.swaps():

@@ -27,7 +27,7 @@ _LLAMA4 = ("transformers.models.llama4.modeling_llama4", "Llama4TextExperts")
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether it does more than its class says."""
+    """Whether calling it may do more than its class's `forward`."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -38,7 +38,7 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def require_unhooked(module: nn.Module) -> None:
-    """Refuse a module that does."""
+    """Refuse a module that has hooks, or a `forward` of its own."""
     gr.require(not is_hooked(module), "it has hooks, or a forward of its own")
 
 

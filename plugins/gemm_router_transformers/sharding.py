@@ -57,17 +57,18 @@ class Sharding:
             return n, self._share(k, f"the K of {name}")
         return n, k
 
-    def experts(self, name: str, shape: Sequence[int], parts: int) -> tuple[int, int, int]:
-        """Its E, N and K. `parts` are the projections along N, or 0 for down, whose K is cut.
-
-        Experts that are spread over ranks stay whole.
-        """
-        (count, n, k), self._has_experts = shape, True
+    def experts(
+        self, name: str, shape: Sequence[int], down: bool, gated: bool
+    ) -> tuple[int, int, int]:
+        """Its E, N and K. Experts that are spread over ranks stay whole."""
+        count, n, k = shape
+        self._has_experts = True
         if self._ep > 1:
             gr.require(count % self._ep == 0, f"--ep {self._ep} does not divide {count} experts")
             return count // self._ep, n, k
-        width = self._share(n // parts if parts else k, f"the width of {name}")
-        return (count, parts * width, k) if parts else (count, n, width)
+        projections = 2 if gated else 1
+        width = self._share(k if down else n // projections, f"the width of {name}")
+        return (count, n, width) if down else (count, projections * width, k)
 
     def require_used(self) -> None:
         """Refuse an option that changed nothing."""
