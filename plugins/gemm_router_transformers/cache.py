@@ -9,13 +9,9 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
+from gemm_router_transformers.dynamo import mark_dynamic
+
 STEP = 64  # tokens; growing copies the cache, and attention reads half a step more than it needs
-
-
-def mark_dynamic(t: torch.Tensor, length: int | None) -> None:
-    """Let a graph that is traced with `t` serve other batch sizes, and sizes of dim `length`."""
-    dims = [0] * (t.dim() > 1 and len(t) > 1) + ([] if length is None else [length])
-    torch._dynamo.maybe_mark_dynamic(t, dims)
 
 
 class GrowingLayer(cache_utils.StaticLayer):  # type: ignore[misc]

@@ -10,8 +10,8 @@ from transformers import CompileConfig
 from transformers.generation import GenerationMode
 
 import gemm_router as gr
-from gemm_router_transformers import guards
-from gemm_router_transformers.cache import GrowingLayer, growing_cache, mark_dynamic
+from gemm_router_transformers import dynamo
+from gemm_router_transformers.cache import GrowingLayer, growing_cache
 from gemm_router_transformers.projections import Step, find_joints
 
 _ON_CPU = {
@@ -125,7 +125,7 @@ class _Generation:
         if self._checked is None or form != self._form:
             _mark_inputs(inputs)
             self._form = form
-            self._checked = guards.checked(self._function, model=model, step=step, inputs=inputs)
+            self._checked = dynamo.checked(self._function, model=model, step=step, inputs=inputs)
         return (self._checked or self._compiled)(model, step, inputs)
 
 
@@ -141,7 +141,7 @@ def _mark_inputs(inputs: dict[str, Any]) -> None:
     masks = inputs.get("attention_mask")
     for mask in masks.values() if isinstance(masks, dict) else [masks]:
         if isinstance(mask, torch.Tensor):
-            mark_dynamic(mask, mask.dim() - 1)
+            dynamo.mark_dynamic(mask, mask.dim() - 1)
     for name in ("input_ids", "position_ids"):
         if isinstance(t := inputs.get(name), torch.Tensor):
-            mark_dynamic(t, None)
+            dynamo.mark_dynamic(t, None)

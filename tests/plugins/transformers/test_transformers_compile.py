@@ -1,12 +1,13 @@
 import copy
 import pickle
+import types
 
 import pytest
 import torch
 import transformers
 
 import gemm_router as gr
-from gemm_router_transformers import cache, guards, load
+from gemm_router_transformers import cache, dynamo, load
 from tests.plugins.transformers.tiny_models import IDS, assert_generates_alike, logits, tiny
 
 
@@ -154,17 +155,27 @@ def test_inductor_compiles_a_real_model_once():
 @pytest.mark.parametrize("breaks", [False, True])
 def test_guards_are_checked_again_only_when_a_size_changes(monkeypatch, breaks):
     stock, found = tiny("llama", num_hidden_layers=1), []
-    model, checked = load(copy.deepcopy(stock), compile=True), guards.checked
+    model, checked = load(copy.deepcopy(stock), compile=True), dynamo.checked
     if breaks:
-        model.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+        model.register_forward_hook(lambda *_: torch._dynamo.graph_break())
 
     def noting(function, **arguments):
         found.append(checked(function, **arguments))
         return found[-1]
 
-    monkeypatch.setattr(guards, "checked", noting)
+    monkeypatch.setattr(dynamo, "checked", noting)
     monkeypatch.setattr(cache, "STEP", 8)
     config = transformers.CompileConfig(backend="eager", mode=None)
     assert_generates_alike(model, stock, 3, tokens=10, compile_config=config)
     # The first step compiles, and the sixth makes the cache grow.
     assert [bool(one) for one in found] == ([False] * 9 if breaks else [False, True, True])
+
+
+@pytest.mark.slow
+def test_without_dynamos_private_names_it_warns_and_decodes_alike(monkeypatch):
+    monkeypatch.setattr(dynamo, "torch", types.SimpleNamespace(__version__="9.0"))
+    stock = tiny("llama", num_hidden_layers=1)
+    model = load(copy.deepcopy(stock), compile=True)
+    with pytest.warns(gr.RouterWarning, match="so each call takes longer") as said:
+        assert_generates_alike(model, stock, 1, tokens=6, **recording([]))
+    assert len({str(one.message) for one in said if one.category is gr.RouterWarning}) == 2
