@@ -184,17 +184,9 @@ class Problem:
     def bare(self, out_dtype: torch.dtype) -> Self:
         """The product alone, as a backend runs it before an epilogue pass."""
         pitch = self.n * out_dtype.itemsize | self.alignment
-        return replace(
-            self,
-            out_dtype=out_dtype,
-            alignment=pitch & -pitch,
-            activation=None,
-            alpha="one",
-            bias_dtype=None,
-            bias_per_group=False,
-            row_scale=False,
-            residual_dtype=None,
-            saved_dtype=None,
+        product = (self.x, self.weight, self.dtype, out_dtype, self.device, self.form)
+        return type(self)(
+            *product, act_quant=self.act_quant, alignment=pitch & -pitch, precision=self.precision
         )
 
     def flattened(self) -> Self:
