@@ -23,6 +23,7 @@ HAS_GPU = torch.accelerator.is_available()
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(SUPPORT)]))
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # its pool would import torch again
+os.environ["TORCH_DYNAMO_RUN_GC_AFTER_COMPILE"] = "0"
 # Most operands here are too small to repay waking a thread. Tests of threads ask for them.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -106,6 +107,9 @@ def fresh_processes(monkeypatch):
 @pytest.fixture
 def command(monkeypatch, capsys):
     monkeypatch.setattr(timer, "COLD_BYTES", 1 << 16)
+    monkeypatch.setattr(timer, "_SETTLE_SECONDS", 0)
+    sample = timer.sample  # no test reads the times, so a call or two will do
+    monkeypatch.setattr(timer, "sample", lambda call, device, seconds: sample(call, device, 1e-4))
     monkeypatch.setenv("COLUMNS", "200")
 
     def run(line):

@@ -35,21 +35,13 @@ def test_this_torch_has_them_all():
     assert torch_internals.lost == [] and hit(x, w, NO_EXTRAS, NO_OPTIONS) is not None
 
 
-def without(groups):
+@pytest.mark.slow
+def test_without_each_of_them_and_without_all():
     script = Path(__file__).parent / "support" / "without_private_names.py"
+    groups = [*([name] for name in NAMES), NAMES]
     done = subprocess.run([sys.executable, script, json.dumps(groups)], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert done.stdout.decode().split() == ["right"] * len(groups)
-
-
-@pytest.mark.slow
-def test_without_any_of_them():
-    without([NAMES])
-
-
-@pytest.mark.slow
-def test_without_each_of_them():
-    without([[name] for name in NAMES])
 
 
 FACTS = {

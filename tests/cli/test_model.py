@@ -11,7 +11,7 @@ import transformers
 import gemm_router as gr
 from doubles import Compiled
 from gemm_router.cli import bench_model
-from gemm_router.tuning import timer
+from gemm_router.tuning import contest, timer
 from gemm_router_cpu.rules import CpuBackend
 from gemm_router_transformers import load
 from paths import DATA
@@ -79,6 +79,7 @@ def test_tuning_it_leaves_nothing_for_the_loaded_model_to_tune(
     command, folder, explain, kind, changes, tmp_path, monkeypatch
 ):
     stop_the_clock(monkeypatch.setattr)
+    monkeypatch.setattr(contest, "_MOST_ROUNDS", 1)  # who wins does not matter here
     gr.configure(cache_dir=tmp_path / "cache", backends="cpu")
     path = folder(kind, **changes)
     assert command(f"tune 3 --model {path} --format int8")[0] == 0

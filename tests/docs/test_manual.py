@@ -29,7 +29,7 @@ from gemm_router.cli.options import ACTIVATIONS
 from gemm_router.device.absent import ABSENT, CPUS
 from gemm_router.settings import PREFIX, SETTABLE, Settings
 from gemm_router.spec.formats import ACT_QUANTS, FORMATS
-from gemm_router.tuning import contest
+from gemm_router.tuning import contest, timer
 from gemm_router_serving import QUANTIZE
 from gemm_router_serving.checkpoint import Checkpoint, refusing
 from gemm_router_transformers.quantizer import RouterConfig
@@ -89,6 +89,8 @@ def folder(tmp_path, monkeypatch, shared_cache):
         shutil.copytree(shared_cache / "trials", cache / "trials")
     gr.configure(cache_dir=cache)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(timer, "COLD_BYTES", 1 << 16)
+    monkeypatch.setattr(contest, "_MOST_ROUNDS", 2)  # who wins does not matter here
     return tmp_path
 
 
@@ -117,7 +119,6 @@ def test_its_commands_run(page, folder, command, register, monkeypatch):
     (folder / "serve.py").write_text(PAGES["README.md"].blocks("python")[0])
     (folder / "layers.csv").write_text("".join(page.blocks("csv")))
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
-    monkeypatch.setattr(contest, "_MOST_ROUNDS", 2)  # who wins does not matter here
     register(Compiled(folder))
     for words in filter(is_run, page.commands()):
         line = " ".join(words)

@@ -79,9 +79,10 @@ def close(got, want):
     unit = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}[got.dtype]
     finite = want.detach()[want.isfinite()].double()
     size = float(finite.square().mean().sqrt()) if finite.numel() else 0.0
-    torch.testing.assert_close(
-        got.double(), want.double(), rtol=unit, atol=unit * size, equal_nan=True
-    )
+    got, want, bounds = got.double(), want.double(), {"rtol": unit, "atol": unit * size}
+    # This decides as `assert_close` does. That is slow, above all at first, but says what differs.
+    if got.shape != want.shape or not got.isclose(want, equal_nan=True, **bounds).all():
+        torch.testing.assert_close(got, want, equal_nan=True, **bounds)
 
 
 def operands(m=5, n=64, k=96, dtype=torch.float32):

@@ -18,3 +18,9 @@ def pytest_configure():
 def pytest_collection_finish():
     """The libraries and the tests last to the end, so no collection need go through them."""
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    """Nor need the five that pytest makes before it exits."""
+    gc.collect()
+    gc.freeze()

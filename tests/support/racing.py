@@ -7,6 +7,7 @@ import gemm_router as gr
 from doubles import Plain
 from gemm_router.device import runtime
 from gemm_router.registry import registry
+from gemm_router.routing.autotune import candidates
 from gemm_router.tuning import store, timer
 from gemm_router_torch.rules import TorchBackend
 
@@ -24,6 +25,7 @@ def seconds_each(call, count, index):
 def stop_the_clock(patch=setattr):
     patch(runtime("cpu"), "seconds_each", seconds_each)
     patch(timer, "COLD_BYTES", 1 << 16)
+    patch(candidates, "TURN_SECONDS", 0)  # this clock has no noise, so one call is enough
 
 
 class Racer(TorchBackend):

@@ -31,9 +31,10 @@ def asked_for(config):
 
 def file_markers(path):
     """Those in a file's `pytestmark`, read without running imports that may not work here."""
+    source = path.read_bytes()
     return {
         name
-        for node in ast.parse(path.read_bytes(), path).body
+        for node in (ast.parse(source, path).body if b"pytestmark" in source else ())
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "pytestmark"
         for name in re.findall(r"pytest\.mark\.(\w+)", ast.unparse(node.value))
     }

@@ -9,8 +9,10 @@ import os
 import sys
 import traceback
 import warnings
+from pathlib import Path
 from unittest import mock
 
+import pydantic
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
@@ -82,9 +84,11 @@ def check(names):
     assert any(event.name.startswith("gemm_router::") for event in profile.events())
 
 
-# What torch imports on first use is then shared by the children.
+# What torch and pydantic import on first use is then shared by the children.
+pydantic.create_model("Model", field=Path | None)
 torch.set_num_threads(1)
 make_fx(torch.sin)(torch.ones(1))
+assert_close(torch.ones(1), torch.ones(1))
 torch.vmap(lambda t: torch.func.jvp(torch.sin, (t,), (t,)))(torch.ones(1, 1))
 
 for names in json.loads(sys.argv[1]):

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import gemm_router as gr
-from gemm_router.testing import all_cases, random_cases, run_case
+from gemm_router.registry import entry_of
+from gemm_router.testing import all_cases, random_cases, suite
 from gemm_router_cpu import binding, library
 from gemm_router_cpu.rules import CpuBackend
 from oracle import operands
@@ -71,23 +72,16 @@ def two_threads(threaded_kernels):
     """For the kernels alone, in place of this folder's fixture."""
 
 
-def unless_native(isa):
-    native = isa in library.load().instruction_sets()
-    return pytest.mark.skipif(native, reason="it runs on this machine, in the conformance suite")
-
-
-@unless_native("avx512")
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_avx512(emulated, case):
-    assert "cpu/avx512 on plain" in run_case(emulated, case, tactic="avx512")
-
-
-@unless_native("amx")
-@pytest.mark.parametrize(
-    "case", [c for c in CASES if c.m > 1 and (c.dtype == "bf16" or c.act_quant == "int8")], ids=str
-)
-def test_amx(emulated, case):
-    assert "cpu/amx on plain" in run_case(emulated, case, tactic="amx")
+def test_avx512_and_amx(emulated, case):
+    """They run together, and so share the case's operands and references."""
+    has_tiles = case.m > 1 and (case.dtype == "bf16" or case.act_quant == "int8")
+    wanted = {"avx512", *["amx"] * has_tiles} - set(library.load().instruction_sets())
+    if not wanted:
+        pytest.skip("they run on this machine, in the conformance suite")
+    offered = suite.choices(entry_of(emulated), case, "cpu")
+    ran = suite.run_choices(case, [choice for choice in offered if choice.tactic.name in wanted])
+    assert {f"cpu/{isa} on plain" for isa in wanted} <= set(ran)
 
 
 @pytest.mark.parametrize("isa", ["avx512", "amx"])

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +20,7 @@ from gemm_router.registry import registry
 from gemm_router.spec.formats import DENSE
 
 _TYPE_NUMBERS = {"cuda": 1, "xpu": 12, "mps": 13, "meta": 14}  # c10::DeviceType
+_MODE = FakeTensorMode()
 
 
 @functools.cache
@@ -34,15 +36,38 @@ def faking(device):
     before = guards[place]
     guards[place] = before or guards[_TYPE_NUMBERS["meta"]]
     try:
-        with FakeTensorMode(), mock.patch.object(gr, "probe", lambda _: device), torch.no_grad():
+        with _MODE, mock.patch.object(gr, "probe", lambda _: device), torch.no_grad():
             yield
     finally:
         guards[place] = before
 
 
+def _form(value):
+    if isinstance(value, gr.QTensor):
+        return value._operand, _form(value.parts)
+    if isinstance(value, Mapping):
+        return tuple((name, _form(part)) for name, part in value.items())
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.storage_offset(), value.dtype, value.device
+    return value
+
+
+def cached(function):
+    """For a pure function. Fakes hold no values, so calls whose forms are equal are one call."""
+    results = {}
+
+    def call(*arguments):
+        if (key := tuple(map(_form, arguments))) not in results:
+            results[key] = function(*arguments)
+        return results[key]
+
+    return call
+
+
+@functools.cache
 def _operand(of, device):
     def empty(shape, dtype):
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty(shape, dtype=dtype, device=device.torch)
 
     if of.strides:
         return empty(of.shape, DENSE[of.format])
@@ -60,7 +85,7 @@ def fake_operands(p):
         return torch.empty(shape, dtype=dtype, device=device) if dtype else None
 
     try:
-        x, weight = _operand(p.x, device), _operand(p.weight, device)
+        x, weight = _operand(p.x, p.device), _operand(p.weight, p.device)
     except gr.Unsupported:
         return None
     alphas = optional(p.groups if p.alpha == "per_group" else 1, torch.float32)

@@ -14,7 +14,7 @@ from gemm_router.testing.cases import all_cases, random_cases
 from gemm_router_hipblaslt.layout import FNUZ
 from gemm_router_torch import expanded
 from gemm_router_torch.rules import TorchBackend
-from tests.backends.torch.fake_devices import fake_operands, faking
+from tests.backends.torch.fake_devices import cached, fake_operands, faking
 from tests.backends.torch.torch_cases import own_cases
 from tests.backends.torch.torch_doubles import playing
 
@@ -95,6 +95,10 @@ def test_conformance_on_cpu_tensors(name, monkeypatch, plain_samples):
     assert set(+ran) == TACTICS[name]
 
 
+# Each runs many ops, and is given the same weight by every epilogue and by most devices.
+DECODERS = {name: cached(getattr(expanded, name)) for name in ("plain_rows", "decode")}
+
+
 def run_on_fakes(choice, operands):
     problem, kernel = choice.problem, assemble(choice)
     form = (problem.out_shape, problem.out_dtype)
@@ -110,10 +114,12 @@ def run_on_fakes(choice, operands):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TACTICS)
-def test_torchs_own_checks_pass_on_fake_tensors(name):
+def test_torchs_own_checks_pass_on_fake_tensors(name, monkeypatch):
     """A fake tensor holds no values, so a kernel that read one back would fail here too."""
     if name != "mps":
         needs(fake_bmm_widens, "fake for bmm.dtype_out")
+    for function, shared in DECODERS.items():
+        monkeypatch.setattr(expanded, function, shared)
     device, ran = gr.probe(name), set()
     for case in own_cases():
         for choice in real_choices(case, device):

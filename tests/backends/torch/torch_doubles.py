@@ -5,6 +5,7 @@ which read their operands as torch's sources say that the real ones do. None of 
 """
 
 import contextlib
+import functools
 import itertools
 
 import torch
@@ -19,6 +20,7 @@ from gemm_router_torch import devices
 Scaling, Swizzle = F.ScalingType, F.SwizzleType
 
 
+@functools.cache
 def lane_places(rocm, n, k, tiles):
     """For each nibble of CUDA's or ROCm's packed weight, in order: its row and its column."""
     height, lanes = (16, 64) if rocm else (8, 32)
