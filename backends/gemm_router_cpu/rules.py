@@ -32,6 +32,8 @@ _EMULATED = ("neonbf16", "neondot", "neon")  # which says nothing of speed, and 
 _FASTER, _UNMEASURED, _PORTABLE, _INVARIANT = 80, 40, 20, 10
 # The most rows at which we beat Intel's own f32 and f16, or else are bound by memory as they are.
 _INTEL_ROWS, _MEMORY_BOUND_ROWS = {"amx": 64, "avx512bw": 64}, 16
+# On Zen 3 we beat torch with a transposed weight up to so many rows, given so many columns.
+_ZEN_ROWS, _ZEN_COLUMNS = 64, 128
 
 
 def _torch_may_be_faster(problem: gr.Problem, isa: str) -> bool:
@@ -44,9 +46,11 @@ def _torch_may_be_faster(problem: gr.Problem, isa: str) -> bool:
     if weight.strides and weight.strides[-1] != 1:
         if weight.strides[-2] != 1:
             return True  # it is gathered one element at a time
-        # A transposed one is packed slowly, which pays only where torch would widen it.
+        # A transposed one is packed slowly, which with many rows pays only if torch would widen it.
         runs = native and problem.out_dtype == problem.dtype and not ragged_k.makes_nan(problem)
-        if runs and problem.m > _MEMORY_BOUND_ROWS:
+        zen = device.vendor == "amd" and "avx512_bw" not in device.features
+        most = _ZEN_ROWS if zen and problem.n >= _ZEN_COLUMNS else _MEMORY_BOUND_ROWS
+        if runs and problem.m > most:
             return True
     if isa == "amx" and weight.format == "bf16":
         return False

@@ -14,7 +14,7 @@ import gemm_router as gr
 from gemm_router import kit
 from gemm_router.check.verify import verify
 from gemm_router_cpu import binding, library
-from gemm_router_cpu.rules import CpuBackend
+from gemm_router_cpu.rules import NEEDS, CpuBackend
 from oracle import FORMATS, activate, close, expected, operands
 
 NATIVE = library.load()
@@ -25,7 +25,9 @@ MANY_ROWS = 67  # past every limit for decoding in registers
 def run(isa, x, w, splits=0, **options):
     problem = gr.explain(x, w, **options).problem
     out = torch.empty(problem.out_shape, dtype=problem.out_dtype)
-    binding.bind(NATIVE, problem, binding.Config(isa, splits=splits))(out, x, w, gr.Extras())
+    binding.bind(NATIVE, problem, binding.Config(isa, splits=splits))(
+        out, x, w, gr.Extras(options.get("bias"))
+    )
     return out
 
 
@@ -134,6 +136,20 @@ def test_a_transposed_weight_is_read_in_place_or_packed(isa, dtype, n, k, splits
     w = fenced(w.T.contiguous()).T
     for m, glu in itertools.product([1, 2, 3, 7, 16, 20], [None, gr.SwiGLU()]):
         close(run(isa, x[:m], w, splits, activation=glu), expected(x[:m], w, activation=glu))
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("n", "k", "splits"), [(576, 45, 0), (2048, 531, 0), (4160, 70, 2)])
+def test_a_wide_transposed_weight_is_read_in_long_runs(isa, dtype, n, k, splits):
+    x, w = operands(4, n + 2, k, dtype)
+    w, bias = w.T.contiguous(), torch.randn(n + 2).to(dtype)
+    glus = [gr.SwiGLU(layout=layout) for layout in ("halves", "interleaved", "blocks32")]
+    for m, glu in itertools.product([1, 3, 4], [None, *glus]):
+        columns = n if glu in (None, glus[2]) else n + 2  # the widest n-block, or a ragged one
+        weight, its = fenced(w[:, :columns].contiguous()).T, bias[:columns]
+        got = run(isa, x[:m], weight, splits, bias=its, activation=glu)
+        close(got, expected(x[:m], weight, its, activation=glu))
 
 
 @pytest.mark.slow
@@ -407,6 +423,16 @@ def test_nothing_is_read_or_written_past_an_operand(monkeypatch, isa, format, sh
         assert torch.equal(got, want)
 
 
+def outranks_torch(x, w, device, isa):
+    class Other(CpuBackend):
+        def native(self):
+            return type("Native", (), {"instruction_sets": lambda: [isa, "portable"]})
+
+    problem = gr.explain(x, w).problem
+    problem = dataclasses.replace(problem, device=dataclasses.replace(problem.device, **device))
+    return max(tactic.priority for tactic in Other().tactics(problem)) > 50
+
+
 INTEL_AMX = {"vendor": "intel", "features": {"avx2", "avx512_bf16", "amx_bf16"}}
 
 
@@ -424,13 +450,22 @@ INTEL_AMX = {"vendor": "intel", "features": {"avx2", "avx512_bf16", "amx_bf16"}}
     ],
 )
 def test_dense_products_yield_where_torch_has_more(device, isa, dtype, m, above_torch):
-    class Other(CpuBackend):
-        def native(self):
-            return type("Native", (), {"instruction_sets": lambda: [isa, "portable"]})
+    assert outranks_torch(*operands(m, dtype=dtype), device, isa) == above_torch
 
-    problem = gr.explain(*operands(m, dtype=dtype)).problem
-    problem = dataclasses.replace(problem, device=dataclasses.replace(problem.device, **device))
-    assert (max(tactic.priority for tactic in Other().tactics(problem)) > 50) == above_torch
+
+@pytest.mark.parametrize(
+    ("vendor", "isa", "n", "most_rows"),
+    [
+        ("amd", "avx2", 128, 64),
+        ("amd", "avx2", 64, 16),
+        ("amd", "avx512bw", 128, 16),
+        ("intel", "avx2", 128, 16),
+    ],
+)
+def test_a_transposed_weight_goes_to_torch_past_so_many_rows(vendor, isa, n, most_rows):
+    x, w = operands(most_rows + 1, n)
+    w, device = w.T.contiguous().T, {"vendor": vendor, "features": {"avx2", *NEEDS[isa].split()}}
+    assert outranks_torch(x[1:], w, device, isa) and not outranks_torch(x, w, device, isa)
 
 
 @pytest.mark.parametrize(("device", "isa"), [("aarch64", "neonbf16"), ("neon", "neon")])

@@ -52,6 +52,11 @@ struct Params {
   bool invariant;            // whether a row's bits must not depend on other rows or on threads
 
   bool packed() const { return layout == Layout::kPanels; }
+  // Whether the weight is dense, and the values for neighbouring columns lie side by side.
+  bool transposed() const {
+    const int bytes = info_of(weight).bits / 8;
+    return bytes > 1 && !packed() && w_row_stride == bytes && w_k_stride != bytes;
+  }
   Index out_columns() const { return gating == Gating::kNone ? n : n / 2; }
   // A blockwise weight is multiplied in whole groups, of up to four k-steps.
   Index k_steps() const {

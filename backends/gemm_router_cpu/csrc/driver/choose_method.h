@@ -159,10 +159,8 @@ const Method* int8_by_int8(const Params& p, const Operands& o, const MBlock& blo
 
 // Returns null unless the weight is dense and transposed, and the rows are few.
 const Method* axpy_method(const Params& p, const MBlock& block) {
-  const int bytes = info_of(p.weight).bits / 8;
-  if (p.packed() || p.invariant || block.rows > kTuning.axpy_gemv_rows || p.w_row_stride != bytes ||
-      p.w_k_stride == bytes)
-    return nullptr;
+  static_assert(kLongRunRows <= kTuning.axpy_gemv_rows);
+  if (!p.transposed() || p.invariant || block.rows > kTuning.axpy_gemv_rows) return nullptr;
   if (p.weight == WeightType::kF32) return &kMethod<AxpyGemv<FloatType::kF32>>;
   if (p.weight == WeightType::kF16) return &kMethod<AxpyGemv<FloatType::kF16>>;
   return p.weight == WeightType::kBF16 ? &kMethod<AxpyGemv<FloatType::kBF16>> : nullptr;

@@ -24,8 +24,10 @@ struct AxpyGemv {
     const MTiles tiles(task.m_block.rows, kTileRows);
     const Index end = std::min(p.k, (task.first_step + task.steps) * kKStep);
     const char* matrix = o.weight + task.m_block.batch * p.w_batch_stride;
-    for (Index first = task.first_step * kKStep; first < end; first += kAxpyDepth) {
-      const int depth = int(std::min<Index>(kAxpyDepth, end - first));
+    const bool long_runs = task.m_block.rows <= kLongRunRows && task.n_block.out_count > kNBlock;
+    const int most = long_runs ? kLongRunDepth : kAxpyDepth;
+    for (Index first = task.first_step * kKStep; first < end; first += most) {
+      const int depth = int(std::min<Index>(most, end - first));
       for (int n = 0; n < task.n_block.range_count; ++n) {
         const ColumnRange range = task.n_block.ranges[n];
         for (int c = 0; c < range.count; c += kAxpyColumns) {
@@ -33,7 +35,7 @@ struct AxpyGemv {
           Index stride = p.w_k_stride;
           char padded[kAxpyDepth][kAxpyColumns * kBytes];
           if (range.count - c < kAxpyColumns) {
-            std::memset(padded, 0, sizeof padded);
+            std::memset(padded, 0, depth * sizeof padded[0]);
             for (int i = 0; i < depth; ++i)
               std::memcpy(padded[i], weight + i * stride, (range.count - c) * kBytes);
             weight = padded[0], stride = sizeof padded[0];

@@ -8,9 +8,10 @@
 
 GEMM_ISA_BEGIN
 
-// The columns and the most values of K in one call. Every n-block's width is a multiple of the
-// first.
-constexpr int kAxpyColumns = 32, kAxpyDepth = 32;
+// The columns in one call, of which every n-block's width is a multiple.
+constexpr int kAxpyColumns = 32;
+// The most values of K in one call, and those for long runs, which the prefetchers can follow.
+constexpr int kAxpyDepth = 32, kLongRunDepth = 8;
 
 // Computes sums[r][c] += x[r][i] * weight[i][c] over `depth` values of i, for R rows of x.
 template <FloatType kType, int R>
@@ -22,7 +23,7 @@ __attribute__((noinline)) void axpy_microkernel(const char* weight, Index stride
   for (int i = 0; i < depth; ++i, weight += stride) {
     GEMM_UNROLL
     for (int line = 0; line < kAxpyColumns * kBytes; line += kCacheLine)
-      prefetch_l2(Address(weight) + kAxpyDepth * stride + line);
+      prefetch_l2(Address(weight) + depth * stride + line);
     F values[R];
     GEMM_UNROLL
     for (int r = 0; r < R; ++r) values[r] = splat(load<float>(x + r * x_pitch + i));

@@ -64,7 +64,7 @@ Schedule make_schedule(const Params& p, const Operands& o, int threads) {
   cut_rows();
   // AMX would stall on x that comes from beyond L2, unless each k-block of it serves many columns.
   const bool wide = p.amx && amx_x_exceeds_l2(p, s.m_block);
-  s.n_block = (wide ? kMaxNBlock : kNBlock) / per_output;
+  s.n_block = (wide ? kWideNBlock : kNBlock) / per_output;
   while (s.n_block > kNBlock / per_output &&
          round_up(p.out_columns(), s.n_block) * 8 > p.out_columns() * 9)
     s.n_block /= 2;  // or the last n-block would be far smaller than the rest
@@ -76,6 +76,14 @@ Schedule make_schedule(const Params& p, const Operands& o, int threads) {
   while (s.n_block > kMinNBlock && (s.n_block / 2 >= p.out_columns() ||
                                     (s.threads > 1 && tasks() < tasks_per_thread * s.threads)))
     s.n_block /= 2;
+  // For long runs, slices of K come before narrower n-blocks.
+  if (p.transposed() && !p.invariant && s.m_block <= kLongRunRows &&
+      p.out_columns() > 2 * kNBlock) {
+    const Index slices = std::max<Index>(1, p.splits ? p.splits : p.k_steps() / kMinSplitSteps);
+    const Index blocks = std::max(ceil_div(p.out_columns(), kMaxNBlock / per_output),
+                                  ceil_div(s.threads, s.m_blocks_per_wave * slices));
+    s.n_block = round_up(ceil_div(p.out_columns(), blocks), kMinNBlock);
+  }
 
   // Try more cuts of M and of K until the tasks are balanced, and keep the combination that leaves
   // the busiest thread the least to do.

@@ -21,8 +21,12 @@ struct Schedule {
   Index scratch_bytes;
 };
 
-// The usual width of an n-block, and the widest, in columns of the product.
-constexpr int kNBlock = 128, kMaxNBlock = 512;
+// The usual width of an n-block, AMX's wide one, and the widest, in columns of the product.
+constexpr int kNBlock = 128, kWideNBlock = 512, kMaxNBlock = 2048;
+
+// Up to this many rows, a transposed weight's time is all in reading it. Each value of K is on
+// another page, so a task takes many columns, and reads a few long runs side by side.
+constexpr int kLongRunRows = 3;
 
 // The driver checks these two against each instruction set's types.
 constexpr int kMaxTileColumns = 32;
