@@ -18,6 +18,15 @@ from paths import ROOT
 pytestmark = [pytest.mark.soak, pytest.mark.all_backends]
 
 SHAPES = int(os.environ.get("SOAK_SHAPES", 1_000_000))
+SANITIZED = [
+    "backends/cpu/test_cpu.py",
+    "backends/cpu/test_cpu_blockwise.py",
+    "backends/test_conformance.py",
+    "ops/test_experts.py",
+    "routing/test_fast_path.py",
+]
+# Every run imports this file, and few run it.
+assert all((ROOT / "tests" / name).exists() for name in SANITIZED), "a file of tests has moved"
 
 
 def hit_times(x, w):
@@ -84,17 +93,6 @@ def test_the_native_code_is_clean_under_the_sanitizers(tmp_path):
         "PYTHONMALLOC": "malloc",
         "PYTHONPATH": os.pathsep.join(map(str, (tmp_path, tmp_path / "backends"))),
     }
-    names = ("cpu", "hits", "experts", "conformance")
-    files = [next(tmp_path.rglob(f"test_{name}.py")) for name in names]
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-x",
-        "--capture=sys",
-        *files,
-        "-k",
-        "not TestTorch",
-    ]
+    files = [tmp_path / "tests" / name for name in SANITIZED]
+    command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-knot TestTorch", *files]
     subprocess.run(command, cwd=tmp_path, env=os.environ | variables, check=True)
