@@ -1,5 +1,10 @@
 """Races the router against stock torch and self-tests it, in ten minutes, and writes one report.
 
+It covers dense, quantized, grouped and MoE matmuls at 1, 16 and 2048 tokens, in eager mode, in
+graphs and under torch.compile. The report starts with every case where the router is over 3%
+slower, followed by any failures. Only a failure makes the exit status 1. To shorten it, pass
+--seconds, or a filter such as --only int4.
+
 It needs no network and installs nothing: it runs the checkout with the Python that starts it.
 Each step is a subprocess with a time limit, and the report is written again after each.
 """

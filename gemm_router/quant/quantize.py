@@ -112,6 +112,11 @@ def quantize(
 
     The first value is the default. K need not be a multiple of the group. A scale for a whole
     tensor is taken for each matrix of a stack. `input_scale` is kept for `act_quant` to use.
+
+    A scale is the group's largest magnitude divided by the largest code, and the MX formats round
+    it up to a power of two. NVFP4's global scale is the matrix's largest magnitude divided by 2688.
+    Asymmetric INT4 spreads 15 steps over a range that includes zero. Codes round to nearest even,
+    and saturate. INT4's scales have `t`'s dtype, and those of `int8` and the FP8 formats float32.
     """
     form, target = find_format(format), _read_options(format, options)
     if not isinstance(t, torch.Tensor) or t.dtype not in DENSE_NAMES:

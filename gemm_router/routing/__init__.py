@@ -3,9 +3,9 @@
 - `lru`, `counters`: a bounded map; the counts for `gr.stats`, and the log.
 - `key`, `call/`: a call as a cache key, validated, and as a `Problem`.
 - `choices`: what one backend offers for a problem.
-- `trust/`: whether a tactic may run, by its history and its trial.
-- `ranking/`: the order in which to try tactics, and layouts.
-- `plan/`: a chosen tactic, built, checked and made into something to call.
+- `trust/`: `may_run`, which says whether a tactic or a pass may run, and the trials behind it.
+- `ranking/`: `rank`, which orders the tactics for `route`, `explain`, `pack` and the tuner.
+- `plan/`: `make_ready`, which tries, builds and checks a tactic or a pass, or falls back.
 - `autotune/`: timing tactics and layouts.
 - `planner`: a cache miss.
 - `dispatch/`: the cache, and a hit.

@@ -46,8 +46,6 @@ NOT_RUN = {
     "pip install .[[]*": "it downloads gigabytes; `make test-vendors` installs each extra",
     "pip install . pytest": "test_plugin_kit.py installs the example",
     "pytest": "test_plugin_kit.py runs the example's tests",
-    "apt-get install *": "it needs root; .ci/run installs the package",
-    "python -m gemm_router_sycl.generate": "it needs ocloc; `make test-vendors` runs it",
     "gemm-router selftest --backend triton *": "it needs a GPU",
 }
 SHORTENED = {"gemm-router selftest": "--seconds 1 --jobs 1"}
