@@ -108,7 +108,7 @@ def fresh_processes(monkeypatch):
 def command(monkeypatch, capsys):
     monkeypatch.setattr(timer, "COLD_BYTES", 1 << 16)
     monkeypatch.setattr(timer, "_SETTLE_SECONDS", 0)
-    sample = timer.sample  # no test reads the times, so a call or two will do
+    sample = timer.sample  # no test judges real times, so a call or two will do
     monkeypatch.setattr(timer, "sample", lambda call, device, seconds: sample(call, device, 1e-4))
     monkeypatch.setenv("COLUMNS", "200")
 
