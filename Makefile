@@ -19,7 +19,8 @@ WORKERS := -q -n 2 --strict-imports
 # A worker that runs out takes tests from the end of the other's list, so neither ends alone.
 BALANCED := $(WORKERS) --dist worksteal
 # A build is named by its sources and its compiler, so a later run needs only those that changed.
-KERNELS := --kernel-cache .venv/kernels
+# Without the equals sign, pytest would take the folder for one of tests once it exists.
+KERNELS := --kernel-cache=.venv/kernels
 # With no models to hand, a test that lacks the `network` marker fails here.
 OFFLINE := $(TESTING) HF_HUB_OFFLINE=1 HF_HUB_CACHE=.venv/no-models
 
