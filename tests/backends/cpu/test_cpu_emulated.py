@@ -13,7 +13,7 @@ import torch
 
 import gemm_router as gr
 from gemm_router.registry import entry_of
-from gemm_router.testing import all_cases, random_cases, suite
+from gemm_router.testing import Case, all_cases, random_cases, suite
 from gemm_router_cpu import binding, library
 from gemm_router_cpu.rules import CpuBackend
 from oracle import operands
@@ -30,7 +30,7 @@ COMPILE = [
     *(f"-I{folder}" for folder in (EMULATION, SOURCE, sysconfig.get_path("include"))),
     *(EMULATION / "entry.cpp", SOURCE / "python/module.cpp", SOURCE / "threads/schedule.cpp"),
 ]
-CASES = all_cases() + random_cases(2, 40)
+CASES = [*all_cases(), *random_cases(2, 40), Case(2, 2100, 531, memory="transposed")]
 
 
 def build():
